@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from cai_jax import data as data
     from cai_jax import nn as nn
+    from cai_jax import pipeline as pipeline
     from cai_jax.checkpoint import restore as restore
     from cai_jax.checkpoint import save as save
     from cai_jax.errors import CaiError as CaiError
@@ -43,7 +44,7 @@ _NAMES_BY_MODULE = {
     "training": ("fit",),
 }
 _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
-_SUBPACKAGES = ("checkpoint", "data", "hardware", "models", "nn", "training")
+_SUBPACKAGES = ("checkpoint", "data", "hardware", "models", "nn", "pipeline", "training")
 __all__ = sorted(_MODULE_OF)
 
 

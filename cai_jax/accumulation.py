@@ -13,6 +13,7 @@ from cai_jax.layout import Parts
 from cai_jax.loss import ByTerm, Scalars, share_of_batch, summary, total_weights
 from cai_jax.nn import fp8
 from cai_jax.sharding.batch import cut_microbatches
+from cai_jax.sharding.context import current_step
 from cai_jax.sharding.reshard import constrain
 
 
@@ -36,14 +37,19 @@ class Accumulation:
     ) -> None:
         self.forward, self.layout, self.buffers = forward, forward.layout, arrays.buffers
         self.params, self.frozen = forward.working_copies(arrays.params, arrays.frozen)
-        self.count = self.layout.strategy.microbatches or 1
-        self.batch = (
-            batch if self.count == 1 else cut_microbatches(batch, self.layout.mesh, self.count)
-        )
+        step = current_step()
+        assert step
+        self.strategy, self.count = step.strategy, step.strategy.microbatches or 1
+        self.batch = cut_microbatches(batch, self.layout.mesh, self.count) if self.is_cut else batch
         self.batch_weights: Scalars | None = None
         self.fp8_scales = None if fp8_scales is None else fp8.measurable(fp8_scales, self._probe)
-        if self.count > 1:
+        if self.is_cut:
             self.batch_weights = self._batch_weights()
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether the batch has a leading axis of microbatches."""
+        return self.count > 1
 
     def figures(self) -> ByTerm:
         def evaluate(buffers: Arrays, batch: PyTree) -> tuple[Arrays, ByTerm]:
@@ -94,7 +100,7 @@ class Accumulation:
 
     def _probe(self, fp8_scales: fp8.LayerScales) -> fp8.LayerScales:
         """The scales' gradients on one microbatch. This is traced, and never run."""
-        batch = self.batch if self.count == 1 else jax.tree.map(lambda x: x[0], self.batch)
+        batch = jax.tree.map(lambda x: x[0], self.batch) if self.is_cut else self.batch
 
         def loss(scales: fp8.LayerScales) -> Array:
             return summary(self._share(self.params, scales, self.buffers, batch)[0])["loss"]
@@ -111,7 +117,7 @@ class Accumulation:
         return self._sum(weigh, self.buffers)[1]
 
     def _sum(self, body: Callable[[Any, PyTree], Any], carry: Any) -> tuple[Any, Any]:
-        if self.count == 1:
+        if not self.is_cut:
             return body(carry, self.batch)
         carry, scalars = jax.lax.scan(body, carry, self.batch)
         return carry, jax.tree.map(jnp.sum, scalars)

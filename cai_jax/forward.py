@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,11 +12,13 @@ from jaxtyping import Array, PyTree
 
 from cai_jax import precision
 from cai_jax.errors import UsageError
-from cai_jax.layout import Layout, named_leaves
+from cai_jax.layout import Layout, dotted, named_leaves
 from cai_jax.loss import Loss, loss_terms
 from cai_jax.nn import Stack, fp8
 from cai_jax.nn.embedding import replace_lookups
 from cai_jax.nn.flax_attention import replace_attention
+from cai_jax.nn.stack import pipelined_stack
+from cai_jax.pipeline.program import Plan
 from cai_jax.sharding.activations import pin_linear
 from cai_jax.sharding.inference import infer_dims
 from cai_jax.sharding.mesh import DATA
@@ -35,6 +37,7 @@ class Forward:
     layout: Layout
     loss_fn: LossFn | None
     training: bool
+    plan: Plan | None = None  # of a pipeline
 
     def __call__(
         self,
@@ -48,6 +51,8 @@ class Forward:
         model = self._model(params, frozen, buffers)
         if fp8_scales is not None:
             fp8.use_fp8(model, fp8_scales)
+        if self.plan:
+            pipelined_stack(model).is_cut = True
         self._distribute(model)
         precision.compute_in(model, self._dtype)
         replace_lookups(model)
@@ -59,11 +64,11 @@ class Forward:
         return terms, tuple(_same_type(path, leaves.get(path, old), old) for path, old in paths)
 
     def working_copies(self, params: Arrays, frozen: Arrays) -> tuple[Arrays, Arrays]:
-        """The weights in their compute type; gathered, unless ZeRO-3 does that by block."""
+        """The weights in their compute type; gathered, unless ZeRO-3 or a pipeline does that."""
 
         def copy(path: str, placement: Placement, weight: Array) -> Array:
             weight = weight.astype(self.compute_dtypes[path])
-            if self.layout.strategy.zero == 3:
+            if self.layout.strategy.zero == 3 or self.plan:
                 return constrain(weight, [placement.stored_spec])
             return constrain(weight, [placement.stored_spec, placement.compute_spec])
 
@@ -76,7 +81,7 @@ class Forward:
         layout = self.layout
         if not layout.undecided:
             return layout
-        shapes = layout.map(lambda placement: placement.visible)[:3]
+        shapes = layout.shapes[:3]
         program = jax.make_jaxpr(lambda *a: self._loss(self._model(*a[:3]), a[3]))(*shapes, batch)
         declared = {k: p.tensor_dim for k, p in layout.weights.items() if k not in layout.undecided}
         return layout.with_tensor_dims(infer_dims(program.jaxpr, list(layout.weights), declared))
@@ -87,6 +92,10 @@ class Forward:
         return max(
             (len(each) for each in self._modules.values() if isinstance(each, Stack)), default=0
         )
+
+    @functools.cached_property
+    def pipelined_depth(self) -> int:
+        return len(pipelined_stack(self._modules[()]).flattened())
 
     @property
     def _dtype(self) -> Any:
@@ -100,7 +109,7 @@ class Forward:
     def compute_dtypes(self) -> dict[str, Any]:
         """Each weight's type in the model. Layers that were built to compute in fp32 keep that."""
         exact = {
-            _dotted((*path, name))
+            dotted((*path, name))
             for path, module in self._modules.items()
             if precision.chosen_dtype(module) == jnp.float32
             for name in vars(module)
@@ -144,9 +153,9 @@ class Forward:
         """Tells each weight when to be gathered, and each linear layer what to exchange."""
         nodes = [node for _, node in nnx.iter_graph(model)]
         placed = {
-            id(variable): (variable, self.layout.weights[_dotted(path)])
+            id(variable): (variable, self.layout.weights[dotted(path)])
             for path, variable in nnx.to_flat_state(nnx.state(model))
-            if _dotted(path) in self.layout.weights and isinstance(variable, nnx.Variable)
+            if dotted(path) in self.layout.weights and isinstance(variable, nnx.Variable)
         }
         for layer in nodes:
             if isinstance(layer, nnx.Linear | nnx.LinearGeneral) and id(layer.kernel) in placed:
@@ -162,10 +171,6 @@ class Forward:
                     defer_gather(variable, placement)
                 else:
                     variable.set_raw_value(gather(variable.get_raw_value(), placement, zero))
-
-
-def _dotted(path: Sequence[Any]) -> str:
-    return ".".join(map(str, path))
 
 
 def _same_type(path: str, new: Any, old: Array) -> Array:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -15,7 +15,7 @@ from jaxtyping import PyTree
 from cai_jax.errors import UsageError
 from cai_jax.nn import fp8
 from cai_jax.precision import Scaler
-from cai_jax.sharding.mesh import TENSOR
+from cai_jax.sharding.mesh import DATA, PIPELINE, TENSOR
 from cai_jax.sharding.tensor import declared_dims
 from cai_jax.strategy import Strategy
 from cai_jax.zero.placement import Placement
@@ -79,7 +79,7 @@ class Layout:
                 )
         params = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, jnp.float32), params)
         weights = {
-            ".".join(map(str, path)): variable
+            dotted(path): variable
             for path, variable in nnx.to_flat_state(nnx.merge_state(params, frozen))
             if isinstance(variable, nnx.Variable)
         }
@@ -106,7 +106,7 @@ class Layout:
         )
 
     def with_tensor_dims(self, dims: Mapping[str, int | None]) -> Self:
-        shapes = self.unflatten(self.map(lambda placement: placement.visible))
+        shapes = self.unflatten(self.shapes)
         placements = _place(shapes, dims, self.mesh, self.strategy)
         return dataclasses.replace(self, placements=placements, undecided=frozenset())
 
@@ -123,6 +123,11 @@ class Layout:
             zip(paths.params + paths.frozen, placements.params + placements.frozen, strict=True)
         )
 
+    @property
+    def shapes(self) -> Parts[tuple[jax.ShapeDtypeStruct, ...]]:
+        """Of the arrays as users see them."""
+        return self.map(lambda placement: placement.visible)
+
     def map(self, function: Any, *parts: Parts[Any]) -> Parts[Any]:
         """`function(placement, *leaves)` for each array."""
         return jax.tree.map(function, self.placements, *parts)
@@ -138,7 +143,7 @@ class Layout:
         return nnx.merge(self.graphdef, *(tree.unflatten(part) for tree, part in parts))
 
     def abstract_module(self) -> Any:
-        return self.module(*self.map(lambda placement: placement.visible)[:3])
+        return self.module(*self.shapes[:3])
 
     def initial_counters(self) -> Counters:
         return Counters.initial(self.strategy, self.abstract_module())
@@ -156,6 +161,10 @@ def named_leaves(tree: PyTree, skip: int = 0) -> dict[str, Any]:
         ): leaf
         for path, leaf in jax.tree.leaves_with_path(tree)
     }
+
+
+def dotted(path: Sequence[Any]) -> str:
+    return ".".join(map(str, path))
 
 
 def _largest_dim(shape: tuple[int, ...]) -> int:
@@ -180,8 +189,10 @@ def _place(
             Placement(mesh, leaf.shape, leaf.dtype, dim_of(path, leaf.shape))
             for path, leaf in named_leaves(tree).items()
         )
-        split = from_stage is not None and strategy.zero >= from_stage
-        return tuple(p.split_over_data() if split else p for p in placements)
+        if from_stage is None:
+            return tuple(placements)
+        axes = (DATA, PIPELINE) if strategy.zero >= from_stage else (PIPELINE,)
+        return tuple(placement.split_at_rest(axes) for placement in placements)
 
     return Parts(
         params=place(trees.params, lambda path, _: tensor_dims.get(path), from_stage=1),

@@ -21,9 +21,13 @@ from cai_jax.forward import Arrays, Forward, LossFn
 from cai_jax.layout import Layout, Parts
 from cai_jax.nn import fp8
 from cai_jax.nn.remat import least_recomputation
-from cai_jax.sharding.batch import abstract_batch, place_batch
+from cai_jax.pipeline.deadlock import segments_with_permutes
+from cai_jax.pipeline.named import schedule_of
+from cai_jax.pipeline.program import Plan
+from cai_jax.pipeline.schedule import Schedule
+from cai_jax.sharding.batch import abstract_batch, count_rows, place_batch
 from cai_jax.sharding.context import StepContext
-from cai_jax.sharding.mesh import standard_mesh
+from cai_jax.sharding.mesh import DATA, PIPELINE, standard_mesh
 from cai_jax.stages import Lowered
 from cai_jax.state import TrainState, check_strategy
 from cai_jax.strategy import Strategy
@@ -115,7 +119,6 @@ class Runner:
         signature = structure, *((np.shape(x), getattr(x, "dtype", type(x))) for x in leaves)
         if (program := self._programs.get((state.layout, signature))) is None:
             self._check_origin(state)
-            batch = abstract_batch(batch, self.mesh, self.strategy.microbatches or 1)
             program = self._prepare(state.layout, batch)
             for layout in (state.layout, program.layout):
                 self._programs[layout, signature] = program
@@ -137,13 +140,18 @@ class Runner:
             )
 
     def _prepare(self, stored: Layout, batch: PyTree) -> Program:
+        strategy, plan = self.strategy, None
+        if (stages := self.mesh.shape[PIPELINE]) > 1 or not isinstance(strategy.pipeline_schedule, str):
+            schedule = schedule_of(strategy, stages, count_rows(batch) // self.mesh.shape[DATA])
+            strategy, plan = strategy.replace(microbatches=schedule.microbatches), Plan(schedule)
+        batch = abstract_batch(batch, self.mesh, strategy.microbatches or 1)
         layout = Forward(stored, self._loss_fn, self._training).decided_layout(batch)
-        forward = Forward(layout, self._loss_fn, self._training)
+        forward = Forward(layout, self._loss_fn, self._training, plan)
+        depth = _blocks_per_part(forward, plan.schedule) if plan else forward.depth
         # Evaluation returns no state, so it has to take the arrays where they are.
         jit = functools.cache(
-            functools.partial(self._jit, forward, layout if self._training else stored, batch)
+            functools.partial(self._safe_jit, forward, layout if self._training else stored, batch)
         )
-        strategy = self.strategy
         if strategy.remat in ("selective", "full") and not forward.depth:
             raise UsageError(
                 f'remat="{strategy.remat}" recomputes a cai.Stack\'s blocks, and this model has '
@@ -160,7 +168,18 @@ class Runner:
             compiled = jit(candidate).lower().compile()  # the call reuses it
             return program_bytes(compiled) - int(limit * _USABLE_SHARE)
 
-        return jit(least_recomputation(strategy, forward.depth, excess))
+        return jit(least_recomputation(strategy, depth, excess))
+
+    def _safe_jit(self, forward: Forward, *arguments: Any) -> Program:
+        """Only the compiled program shows which of a pipeline's branches would deadlock."""
+        program, plan = self._jit(forward, *arguments), forward.plan
+        if not plan or plan.schedule.stages == self.mesh.size:
+            return program
+        unsafe = segments_with_permutes(program.lower().compile().as_text())
+        if unsafe <= plan.masked:
+            return program
+        plan = dataclasses.replace(plan, masked=plan.masked | unsafe)
+        return self._safe_jit(dataclasses.replace(forward, plan=plan), *arguments)
 
     def _jit(self, forward: Forward, layout: Layout, batch: PyTree, strategy: Strategy) -> Program:
         context, placements = StepContext(self.mesh, strategy), layout.placements.params
@@ -186,6 +205,16 @@ class Runner:
             compiler_options=compiler_options(self.mesh, strategy),
         )
         return Program(forward, layout, strategy, (arrays, rounded, batch), function)
+
+
+def _blocks_per_part(forward: Forward, schedule: Schedule) -> int:
+    blocks, parts = forward.pipelined_depth, schedule.stages * schedule.chunks
+    if blocks < parts:
+        raise UsageError(
+            f"A Stack of {blocks} blocks cannot fill pipeline={schedule.stages} x pipeline_chunks="
+            f"{schedule.chunks}; lower them, so that their product is at most {blocks}."
+        )
+    return -(-blocks // parts)
 
 
 def _current(state: Any) -> TrainState:

@@ -15,6 +15,7 @@ from cai_jax.forward import Arrays, Forward, LossFn
 from cai_jax.layout import Counters, Parts
 from cai_jax.loss import ByTerm, Scalars, average, summary
 from cai_jax.nn import fp8
+from cai_jax.pipelined import PipelinedAccumulation
 from cai_jax.runner import Runner
 from cai_jax.state import TrainState
 from cai_jax.strategy import Strategy
@@ -54,7 +55,7 @@ def train_step(
     is_scaled = strategy.precision == "fp16"
 
     fp8_scales = None if history is None else fp8.scales_from(history)
-    accumulation = Accumulation(
+    accumulation = _accumulation(
         forward, arrays._replace(params=rounded or arrays.params), batch, fp8_scales
     )
     passes, metrics = accumulation.gradients(scaler.scale if is_scaled else 1.0)
@@ -100,7 +101,7 @@ def train_step(
 def eval_step(
     forward: Forward, arrays: Parts[Arrays], _: Arrays, batch: PyTree
 ) -> tuple[Scalars, ByTerm]:
-    figures = Accumulation(forward, arrays, batch).figures()
+    figures = _accumulation(forward, arrays, batch).figures()
     return summary(figures), figures
 
 
@@ -141,6 +142,10 @@ class EvalStep(Runner):
         _, (metrics, figures) = self._run(state, batch)
         self._report(metrics["loss"])
         return metrics, figures
+
+
+def _accumulation(forward: Forward, *arguments: Any) -> Accumulation:
+    return (PipelinedAccumulation if forward.plan else Accumulation)(forward, *arguments)
 
 
 def _has_no_fp8_history(state: Any) -> bool:

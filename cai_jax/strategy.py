@@ -4,17 +4,17 @@ import dataclasses
 import math
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self, get_args, get_origin
 
 from cai_jax.errors import UsageError
 
 type ShardingRules = tuple[tuple[str, tuple[str | None, ...]], ...]
 
+SCHEDULE_NAMES = ("1f1b", "gpipe", "interleaved", "zero_bubble")
+
 # Settings that have their final names, but no implementation beyond their default.
 _DEFAULT_ONLY = (
-    "pipeline_schedule",
-    "pipeline_chunks",
     "tensor_mode",
     "tensor_depth",
     "sequence_mode",
@@ -91,6 +91,9 @@ class Strategy:
         precision: The type of matmuls and activations. "fp8" is bf16 with the blocks' linear
             layers in FP8. Master weights stay fp32.
         microbatches: How many consecutive slices of the batch to accumulate gradients over.
+            By default one, or one for each pipeline stage.
+        pipeline_schedule: "1f1b", "gpipe", "interleaved", "zero_bubble", or a `Schedule`'s rows.
+        pipeline_chunks: How many parts of the model each stage holds: by default 2 if interleaved.
         remat: What each block of a `Stack` keeps for the backward pass: everything ("none"), matmul
             and attention outputs ("selective"), its input ("full"), or the most that fits ("auto").
         remat_share: The share of a Stack's blocks, from the first, that "selective" or "full"
@@ -112,8 +115,8 @@ class Strategy:
     kernels: Kernels = dataclasses.field(default_factory=Kernels)
     loss_scale: LossScale = dataclasses.field(default_factory=LossScale)
     max_skipped_steps: int = 10
-    pipeline_schedule: str = "1f1b"
-    pipeline_chunks: int = 1
+    pipeline_schedule: str | Sequence[str] = "1f1b"
+    pipeline_chunks: int | None = None
     tensor_mode: str = "1d"
     tensor_depth: int = 1
     sequence_mode: str = "ring"
@@ -129,6 +132,7 @@ class Strategy:
             raise UsageError('loss_scale has an effect only with precision="fp16"; set both.')
         if self.remat_share > 1 or (self.remat_share < 1 and self.remat in ("auto", "none")):
             raise UsageError('remat_share is at most 1, and needs remat="selective" or "full".')
+        object.__setattr__(self, "pipeline_schedule", _frozen_schedule(self.pipeline_schedule))
         object.__setattr__(self, "xla_options", _frozen_options(self.xla_options))
         object.__setattr__(self, "sharding_rules", _frozen_rules(self.sharding_rules))
 
@@ -190,6 +194,18 @@ def _check_fields(settings: Any) -> None:
             continue
         if not valid:
             raise UsageError(f"{field.name}={value!r} is not supported; use {wanted}.")
+
+
+def _frozen_schedule(schedule: Any) -> str | tuple[str, ...]:
+    rows = getattr(schedule, "rows", schedule)
+    if isinstance(rows, list | tuple) and rows and all(isinstance(row, str) for row in rows):
+        return tuple(rows)
+    if not isinstance(schedule, str) or schedule not in SCHEDULE_NAMES:
+        raise UsageError(
+            f"pipeline_schedule={schedule!r} is not supported; use one of "
+            f"{', '.join(map(repr, SCHEDULE_NAMES))}, a cai.pipeline.Schedule, or its rows."
+        )
+    return schedule
 
 
 def _frozen_options(options: Any) -> tuple[tuple[str, Any], ...]:

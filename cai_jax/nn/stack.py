@@ -2,7 +2,9 @@
 
 import dataclasses
 import enum
-from collections.abc import Iterable
+import functools
+import itertools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -16,6 +18,8 @@ from cai_jax.nn.remat import remat_of_block, with_recomputation
 from cai_jax.sharding.activations import split_sequence
 from cai_jax.sharding.context import current_step
 from cai_jax.zero.gather import gather_deferred, release_weights
+
+PIPELINED_BLOCK = "pipelined_block"  # the name of the calls at which a pipeline cuts
 
 _IMMUTABLE = (bool, int, float, str, enum.Enum, type, np.dtype)
 
@@ -34,6 +38,7 @@ class Stack(nnx.List):
     def __init__(self, blocks: Iterable[Any], pipeline: bool = True) -> None:
         super().__init__(blocks)
         self.pipeline = pipeline
+        self.is_cut = False  # set in a step's own copy of the model
         for index, block in enumerate(self):
             if not callable(block):
                 raise UsageError(
@@ -42,6 +47,11 @@ class Stack(nnx.List):
 
     def __call__(self, x: PyTree, *args: Any, **kwargs: Any) -> PyTree:
         step, blocks = current_step(), list(self)
+        if step and self.is_cut:  # the pipeline recomputes and gathers, once it has dealt them out
+            for block in self.flattened():
+                with jax.named_scope("block"):
+                    x = _run_block(None, step.strategy.zero, {}, block, x, args, kwargs)
+            return x
         released: dict[int, jax.Array] = {}
         for index, block in enumerate(blocks):
             with jax.named_scope(f"block_{index}"):
@@ -53,19 +63,24 @@ class Stack(nnx.List):
                 x = _run_block(remat, step.strategy.zero, weights, block, x, args, kwargs)
         return x
 
+    def flattened(self) -> list[Any]:
+        """The blocks, with those of each Stack among them in its place."""
+        nested = (block.flattened() if type(block) is Stack else [block] for block in self)
+        return list(itertools.chain(*nested))
+
 
 @dataclasses.dataclass(frozen=True)
 class _Call:
     """All of a block's call but its arrays. Equal calls share one trace."""
 
-    remat: str
+    remat: str | None  # None in a pipeline
     zero: int
     graphdef: nnx.GraphDef
     structure: Any
     constants: tuple[tuple[int, type, Any], ...]  # typed, since 1 == 1.0 == True
 
 
-def _run_block(remat: str, zero: int, weights: dict[int, jax.Array], *call: Any) -> PyTree:
+def _run_block(remat: str | None, zero: int, weights: dict[int, jax.Array], *call: Any) -> PyTree:
     leaves, structure = jax.tree.flatten(call, is_leaf=_is_node)
     nodes = {i: leaf for i, leaf in enumerate(leaves) if _is_node(leaf)}
     arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array | np.ndarray)}
@@ -74,8 +89,13 @@ def _run_block(remat: str, zero: int, weights: dict[int, jax.Array], *call: Any)
     variables = jax.tree.map(lambda array: weights.get(id(array), array), variables)
     # Any other object could change between two blocks and still compare equal.
     can_share = all(isinstance(value, _IMMUTABLE) for *_, value in constants)
-    run = _shared_trace if can_share else _trace
-    output, changed = run(_Call(remat, zero, graphdef, structure, constants), variables, arrays)
+    description = _Call(remat, zero, graphdef, structure, constants)
+    if can_share:
+        run = functools.partial(_shared_trace if remat else _shared_pipelined_trace, description)
+    else:
+        run = functools.partial(_trace, description)
+        run = run if remat else jax.jit(_named_for_the_cut(run))
+    output, changed = run(variables, arrays)
     nnx.update(nodes, changed)
     return output
 
@@ -101,10 +121,39 @@ def _trace(call: _Call, variables: nnx.State, arrays: dict[int, Any]) -> tuple[P
 
         return output, nnx.state(nodes, has_changed)
 
-    return with_recomputation(pure, call.remat, call.zero)(variables, arrays)
+    run = with_recomputation(pure, call.remat, call.zero) if call.remat else pure
+    return run(variables, arrays)
+
+
+def _named_for_the_cut(function: Callable[..., Any]) -> Any:
+    def call(*arguments: Any) -> Any:
+        return function(*arguments)
+
+    call.__name__ = PIPELINED_BLOCK
+    return call
 
 
 _shared_trace = jax.jit(_trace, static_argnums=0)
+_shared_pipelined_trace = jax.jit(_named_for_the_cut(_trace), static_argnums=0)
+
+
+def pipelined_stack(model: nnx.Module) -> Stack:
+    """The one Stack that a pipeline cuts. Stacks within its blocks stay whole."""
+    stacks = {p: each for p, each in nnx.iter_modules(model) if isinstance(each, Stack)}
+    allowed = [path for path, stack in stacks.items() if stack.pipeline]
+    outermost = [path for path in allowed if not any(path[:n] in allowed for n in range(len(path)))]
+    if not outermost:
+        raise UsageError(
+            "A pipeline cuts the model at a cai.Stack with pipeline=True, and this model has "
+            "none; put its layers in one, or give the pipeline's devices to `data`."
+        )
+    if len(outermost) > 1:
+        names = " and ".join(".".join(map(str, path)) for path in outermost)
+        raise UsageError(
+            f"A pipeline cuts one Stack, but {names} could be it; pass pipeline=False to all but "
+            "the largest, or nest them in one."
+        )
+    return stacks[outermost[0]]
 
 
 def _is_node(leaf: Any) -> bool:

@@ -72,6 +72,7 @@ def per_shard(function: Callable[..., Any], in_specs: tuple[P, ...], out_specs: 
     step = current_step()
     if step is None or step.mesh.size == 1:
         return function
+    axes = set(jax.sharding.get_abstract_mesh().auto_axes)  # a pipeline's is manual already
     return jax.shard_map(
-        function, mesh=step.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
+        function, in_specs=in_specs, out_specs=out_specs, axis_names=axes, check_vma=False
     )

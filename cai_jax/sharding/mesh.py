@@ -10,9 +10,9 @@ from jax.sharding import AxisType, Mesh
 
 from cai_jax.errors import UsageError
 
-DATA, TENSOR = "data", "tensor"
+PIPELINE, DATA, TENSOR = "pipeline", "data", "tensor"
 # The more an axis communicates, the later it comes, so that it spans neighbouring devices.
-AXES = ("pipeline", DATA, "expert", "sequence", TENSOR)
+AXES = (PIPELINE, DATA, "expert", "sequence", TENSOR)
 
 
 def make_mesh(
@@ -58,7 +58,7 @@ def standard_mesh(mesh: Mesh) -> Mesh:
     for axis, size in mesh.shape.items():
         if axis not in AXES:
             raise UsageError(f"The mesh has an axis {axis!r}; name it one of {', '.join(AXES)}.")
-        if size > 1 and axis not in (DATA, TENSOR):
+        if size > 1 and axis not in (PIPELINE, DATA, TENSOR):
             raise UsageError(
                 f"{axis}={size} is not implemented; give those devices to `data` or `tensor`."
             )

@@ -14,7 +14,7 @@ _DEFERRED = "deferred_gather"
 
 def gather(weight: Array, placement: Placement, zero: int) -> Array:
     """All-gathers a working copy, unless it is whole already, and reduce-scatters its gradient."""
-    split, whole = placement.stored_spec, placement.compute_spec
+    split, whole = placement.stage_spec, placement.compute_spec
     if zero < 3:
         return reshard(weight, (whole,), (split,))
     # Without the barrier, the partitioner hands the gathered array to the weight's later users,

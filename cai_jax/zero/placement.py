@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
@@ -12,41 +13,53 @@ from jax import NamedSharding, P
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from cai_jax.sharding.mesh import DATA, TENSOR
+from cai_jax.sharding.mesh import PIPELINE, TENSOR
 
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """An array's own shape and type, and the dimensions that the tensor and data axes split.
+    """An array's own shape and type, and the dimensions that the mesh splits.
 
     JAX stores only even shards, so a dimension that does not divide is stored with zeros at its
     end. Inside a program the compiler pads in the same way, so `unpad` moves nothing there.
+
+    Attributes:
+        rest_dim: The dimension that `rest_axes` split while nothing computes with the array.
     """
 
     mesh: Mesh
     shape: tuple[int, ...]
     dtype: Any
     tensor_dim: int | None = None
-    data_dim: int | None = None
+    rest_dim: int | None = None
+    rest_axes: tuple[str, ...] = ()
 
-    def split_over_data(self) -> Self:
+    def split_at_rest(self, axes: Sequence[str]) -> Self:
         """ZeRO: also split the first of the dimensions that need the least padding."""
-        if self.mesh.shape[DATA] == 1 or math.prod(self.shape) <= 1:
+        axes = tuple(axis for axis in axes if self.mesh.shape[axis] > 1)
+        if not axes or math.prod(self.shape) <= 1:
             return self
-        options = [dataclasses.replace(self, data_dim=dim) for dim in range(len(self.shape))]
+        dims = range(len(self.shape))
+        options = [dataclasses.replace(self, rest_dim=dim, rest_axes=axes) for dim in dims]
         return min(options, key=lambda o: (math.prod(o.stored_shape), o.cuts_padding_twice))
 
     @property
     def cuts_padding_twice(self) -> bool:
-        return self.data_dim == self.tensor_dim and self.is_padded
+        return self.rest_dim == self.tensor_dim and self.is_padded
 
     @functools.cached_property
     def stored_spec(self) -> P:
         return P(*(self._axes(dim) or None for dim in range(len(self.shape))))
 
     @property
+    def stage_spec(self) -> P:
+        """Split as it is stored, but on the one pipeline stage that computes with it."""
+        axes = tuple(axis for axis in self.rest_axes if axis != PIPELINE)
+        return dataclasses.replace(self, rest_axes=axes).stored_spec
+
+    @property
     def compute_spec(self) -> P:
-        return dataclasses.replace(self, data_dim=None).stored_spec
+        return dataclasses.replace(self, rest_axes=()).stored_spec
 
     @functools.cached_property
     def stored_shape(self) -> tuple[int, ...]:
@@ -132,8 +145,7 @@ class Placement:
         return shard
 
     def _axes(self, dim: int) -> tuple[str, ...]:
-        splits = ((TENSOR, self.tensor_dim), (DATA, self.data_dim))
-        return tuple(axis for axis, split_dim in splits if split_dim == dim)
+        return (TENSOR,) * (dim == self.tensor_dim) + self.rest_axes * (dim == self.rest_dim)
 
 
 def _cast_and_pad(placement: Placement, x: Array) -> Array:

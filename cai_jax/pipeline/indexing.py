@@ -1,0 +1,65 @@
+"""Gathers and scatters that the compiler can partition on a stage.
+
+Inside a manual axis, XLA aborts the process on one that is split over two other axes. With the
+data axis manual too, only the tensor axis is left to it.
+"""
+
+import functools
+from typing import Any
+
+import jax
+from jax import P
+from jax.extend import core
+
+from cai_jax.dataflow import bind, constants, read, whole
+from cai_jax.sharding.context import axis_size
+from cai_jax.sharding.mesh import DATA, TENSOR
+
+
+def bind_on_stage(eqn: core.JaxprEqn, *arguments: Any) -> list[Any]:
+    """As `bind`."""
+    if 1 in (axis_size(DATA), axis_size(TENSOR)) or not _indexes(eqn):
+        return bind(eqn, *arguments)
+    if _is_indexing(eqn):
+        return [_by_data_shard(eqn, *arguments)]
+    params = {name: _rewritten(value) for name, value in eqn.params.items()}
+    return bind(eqn.replace(params=params), *arguments)
+
+
+def _is_indexing(eqn: core.JaxprEqn) -> bool:
+    return eqn.primitive.name.startswith(("gather", "scatter"))
+
+
+def _indexes(eqn: core.JaxprEqn) -> bool:
+    inner = (each for program in core.jaxprs_in_params(eqn.params) for each in program.eqns)
+    return eqn.primitive.name != "shard_map" and (_is_indexing(eqn) or any(map(_indexes, inner)))
+
+
+def _rewritten(program: Any) -> Any:
+    def run(*arguments: Any) -> list[Any]:
+        known = constants(program) | dict(zip(program.invars, arguments, strict=True))
+        return read(whole(program).run(known, bind_on_stage), program.outvars)
+
+    if type(program) is tuple:  # a conditional's branches
+        return tuple(map(_rewritten, program))
+    return jax.make_jaxpr(run)(*program.in_avals) if isinstance(program, core.Jaxpr) else program
+
+
+def _by_data_shard(eqn: core.JaxprEqn, operand: Any, indices: Any, *updates: Any) -> Any:
+    """Splits the indices' first axis where that is exact, and otherwise nothing."""
+    window_dims, _, _, operand_batch, indices_batch = eqn.params["dimension_numbers"]
+    batched = dict(zip(indices_batch, operand_batch, strict=True)).get(0)
+    divides = indices.ndim > 1 and len(indices) % axis_size(DATA) == 0
+    splits = divides and (batched is not None or not updates)
+
+    def along(dim: int | None) -> P:
+        return P(*[None] * dim, DATA) if splits and dim is not None else P()
+
+    rows = along(min(set(range(len(window_dims) + 1)) - set(window_dims)))
+    return jax.shard_map(
+        functools.partial(eqn.primitive.bind, **eqn.params),
+        in_specs=(along(batched), along(0), *[rows] * len(updates)),
+        out_specs=along(batched) if updates else rows,
+        axis_names={DATA},
+        check_vma=False,
+    )(operand, indices, *updates)

@@ -1,0 +1,126 @@
+"""A segment's forward, backward and weight-gradient passes, sliced from one traced derivative."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend import core
+
+from cai_jax.dataflow import Atom, Dataflow, Slice, Values, constants, variables
+from cai_jax.inlining import inlined, is_any_call
+from cai_jax.pipeline.partial_sums import with_partial_sums
+
+# The compiler fuses these into whatever reads them, so their results are not worth keeping.
+_FUSED = frozenset(
+    ("abs", "add", "and", "broadcast_in_dim", "convert_element_type", "copy", "div", "eq", "erf",
+     "erfc", "exp", "ge", "gt", "integer_pow", "le", "log", "logistic", "lt", "max", "min", "mul",
+     "ne", "neg", "not", "or", "reduce_precision", "reshape", "rsqrt", "select_n", "sqrt", "square",
+     "squeeze", "stop_gradient", "sub", "tanh", "transpose")
+)  # fmt: skip
+_SMALL_SHARE = 1 / 8  # a row's statistics may be kept to save something larger
+
+
+class Inputs[T](NamedTuple):
+    weights: T
+    values: T
+    cotangents: T
+
+
+class Outputs[T](NamedTuple):
+    results: T
+    residuals: T
+    value_gradients: T
+    weight_gradients: T
+
+
+@dataclasses.dataclass(frozen=True)
+class Passes:
+    """Each pass reads the weights, and what the earlier ones left.
+
+    Attributes:
+        slices: The forward, backward and weights pass.
+        stashes: What the first two leave.
+        gradients: For each pass, the indices of the weight gradients that it computes.
+    """
+
+    inputs: Inputs[list[core.Var]]
+    outputs: Outputs[list[Atom]]
+    constants: Values
+    slices: tuple[Slice, Slice, Slice]
+    stashes: tuple[list[core.Var], list[core.Var]]
+    gradients: tuple[list[int], list[int], list[int]]
+
+
+def split_passes(
+    function: Callable[[Inputs[Any]], Outputs[Any]],
+    shapes: Inputs[list[Any]],
+    delays_weights: bool,
+    unreduced_rows: int | None,
+) -> Passes:
+    """Traces `function` once, so that the passes agree on what lies between them.
+
+    Args:
+        function: Runs both passes. Without cotangents, all of it belongs to the forward pass.
+        delays_weights: Whether the gradients of matrices get a pass of their own.
+        unreduced_rows: A microbatch's rows, if each data shard is to keep its own gradient sums.
+    """
+    program, returned = jax.make_jaxpr(function, return_shape=True)(shapes)
+    program, layout = inlined(program, is_any_call), jax.tree.structure(returned)
+    if unreduced_rows:
+        program = with_partial_sums(program, len(returned.weight_gradients), unreduced_rows)
+    inputs = jax.tree.structure(shapes).unflatten(program.invars)
+    outputs, flow = layout.unflatten(program.outvars), Dataflow(program)
+    gradients = dict(enumerate(outputs.weight_gradients))
+
+    varying = flow.downstream([*inputs.values, *inputs.cotangents])
+    everything = outputs.value_gradients + outputs.weight_gradients
+    eager = flow.slice(outputs.results + (outputs.residuals if inputs.cotangents else everything))
+    first = [] if inputs.cotangents else list(gradients)
+    last = [
+        index
+        for index in gradients
+        if delays_weights and index not in first and returned.weight_gradients[index].ndim > 1
+    ]
+    second = [index for index in gradients if index not in {*first, *last}]
+    urgent = outputs.value_gradients + [gradients[index] for index in second]
+    late = [gradients[index] for index in last]
+
+    early = varying.intersection([*eager.results, *inputs.values])
+    stash = _slimmed(flow, flow.slice(urgent + late, early.__contains__), early, varying)
+    during = flow.slice(urgent, stash.__contains__)
+    between = varying.intersection([*during.results, *inputs.cotangents]).difference(stash)
+    available = between.union(stash)
+    kept = _slimmed(flow, flow.slice(late, available.__contains__), between, varying - set(stash))
+    slices = (
+        flow.slice([*outputs.results, *stash, *(gradients[index] for index in first)]),
+        flow.slice([*urgent, *kept], stash.__contains__),
+        flow.slice(late, (stash | kept).__contains__),
+    )
+    return Passes(
+        inputs, outputs, constants(program), slices, ([*stash], [*kept]), (first, second, last)
+    )
+
+
+def _slimmed(
+    flow: Dataflow, later: Slice, earlier: Collection[core.Var], costly: Collection[core.Var]
+) -> dict[core.Var, None]:
+    """What `later` needs of `earlier`, less what fused operations give from fewer bytes.
+
+    Differentiation keeps every elementwise value and counts on the compiler to drop most of them,
+    which it cannot do once they are written to a stash.
+    """
+    stash = dict.fromkeys(var for var in later.inputs if var in earlier)
+    for eqn in reversed(flow.slice(list(stash)).eqns):
+        if eqn.primitive.name not in _FUSED or (result := eqn.outvars[0]) not in stash:
+            continue
+        sources = dict.fromkeys(v for v in variables(eqn.invars) if v in costly and v not in stash)
+        is_known = all(var in earlier for var in sources)
+        if is_known and _bytes(list(sources)) <= _bytes([result]) * (1 + _SMALL_SHARE):
+            del stash[result]
+            stash |= sources
+    return stash
+
+
+def _bytes(values: Sequence[Any]) -> int:
+    return sum(var.aval.size * var.aval.dtype.itemsize for var in values)
