@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array, Int
 
 from cai_jax.pipeline import timetable
@@ -45,7 +46,9 @@ class _Link:
             senders = sorted({part % self._stages for part in self._registers.crossings[number]})
             return [(stage, (stage + 1) % self._stages)[:: self._step] for stage in senders]
 
-        return {n: jax.lax.ppermute(x, PIPELINE, pairs(n)) for n, x in message.items()}
+        # On a stream of their own, transfers can overlap passes that hold other collectives.
+        with set_xla_metadata(_xla_gpu_collective_stream="p2p"):
+            return {n: jax.lax.ppermute(x, PIPELINE, pairs(n)) for n, x in message.items()}
 
     def deliver(self, inbox: Contents, message: Contents, jobs: Jobs, stage: Any) -> Contents:
         sender, microbatch = jobs[(stage - self._step) % self._stages]
@@ -105,7 +108,9 @@ def execute(
         gradients = up.send(gradients)
         [forward] = jobs[FORWARD]
         memories, contents = run_pass(FORWARD, forward, memories, down.receive(inbox, forward, stage))
-        activations = down.send(down.message(contents))
+        # Or the compiler fuses the gradients' delivery with work that the forward pass waits for.
+        message, gradients = jax.lax.optimization_barrier((down.message(contents), gradients))
+        activations = down.send(message)
         if BACKWARD in kinds:
             [backward], [earlier] = jobs[BACKWARD], jobs["earlier"]
             gradient_inbox = up.deliver(gradient_inbox, gradients, earlier, stage)

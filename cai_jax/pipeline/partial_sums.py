@@ -8,6 +8,7 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import P
 from jax.extend import core
 
@@ -48,13 +49,19 @@ def with_partial_sums(program: core.Jaxpr, count: int, rows: int) -> core.Jaxpr:
         def addends(var: core.Var) -> Any:
             if (eqn := flow.producer(var)) is None:
                 return None
-            operands = [None]
-            if eqn.primitive.name in _LINEAR:
+            name, operands = eqn.primitive.name, [None]
+            if name in _LINEAR:
                 operands = [addends(x) if isinstance(x, core.Var) else None for x in eqn.invars]
             if any(operand is None for operand in operands):
                 if not sums_rows(eqn):
                     return None
                 operands = list(map(by_shard, read(values, eqn.invars)))
+            if name == "convert_element_type":
+                return operands[0]
+            if name == "dot_general":  # cuBLAS can then add its product to the sum in place
+                eqn = eqn.replace(params=eqn.params | {"preferred_element_type": jnp.dtype("float32")})
+            else:
+                operands = [x.astype(jnp.float32) for x in operands]
             results = jax.vmap(functools.partial(bind, eqn), spmd_axis_name=DATA)(*operands)
             return results[eqn.outvars.index(var)]
 

@@ -26,6 +26,7 @@ from cai_jax.pipeline.segments import make_segments
 from cai_jax.pipeline.stacking import on_stages
 from cai_jax.pipeline.worker import Memory, Setup, Worker
 from cai_jax.sharding.batch import count_rows
+from cai_jax.sharding.context import axis_size
 from cai_jax.sharding.mesh import DATA, PIPELINE
 from cai_jax.sharding.reshard import constrain
 from cai_jax.strategy import Strategy
@@ -153,7 +154,7 @@ class Pipeline:
         schedule, pieces = plan.schedule, classify(cut)
         dealt = deal([piece.cost for piece in pieces], schedule.stages * schedule.chunks)
         segments = make_segments(cut, pieces, dealt, strategy)
-        reduces_once = strategy.zero < 2 and jax.sharding.get_abstract_mesh().shape[DATA] > 1
+        reduces_once = strategy.zero < 2 or axis_size(DATA) == 1
         rows = self._rows if reduces_once else None
         setup = Setup(schedule, Registers(segments), strategy.zero, rows)
         return setup, [
