@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
+import jax
 from jax.extend import core, source_info_util
 
 type Atom = core.Var | core.Literal
@@ -22,6 +23,15 @@ def bind(eqn: core.JaxprEqn, *arguments: Any) -> list[Any]:
 
 def read(values: Mapping[core.Var, Any], atoms: Iterable[Atom]) -> list[Any]:
     return [atom.val if isinstance(atom, core.Literal) else values[atom] for atom in atoms]
+
+
+def shape_of(atom: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype)
+
+
+def like(tree: Any, leaves: Iterable[Any]) -> Any:
+    """`leaves` in the structure of `tree`, as a program's flat inputs or outputs were given."""
+    return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
 def variables(atoms: Iterable[Any]) -> list[core.Var]:
@@ -102,8 +112,8 @@ class Dataflow:
         self._producer = {var: i for i, eqn in enumerate(self._eqns) for var in eqn.outvars}
 
     def producer(self, atom: Atom) -> core.JaxprEqn | None:
-        is_computed = isinstance(atom, core.Var) and atom in self._producer
-        return self._eqns[self._producer[atom]] if is_computed else None
+        index = self._producer.get(atom) if isinstance(atom, core.Var) else None
+        return None if index is None else self._eqns[index]
 
     def downstream(self, sources: Iterable[core.Var]) -> set[core.Var]:
         """`sources`, and the results of every equation that depends on one."""

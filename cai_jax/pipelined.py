@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from cai_jax.accumulation import Accumulation, Pass
+from cai_jax.dataflow import like
 from cai_jax.forward import Arrays
 from cai_jax.loss import ByTerm, Scalars, share_of_batch, summary, total_weights
 from cai_jax.pipeline.cut import Weight
@@ -26,7 +27,7 @@ class PipelinedAccumulation(Accumulation):
 
     def gradients(self, loss_scale: Float[Array, ""] | float) -> tuple[Pass, Scalars]:
         sums = self._run(jnp.float32(loss_scale), training=True)
-        grads, maxima = jax.tree.structure((self.params, self.fp8_scales)).unflatten(sums.gradients)
+        grads, maxima = like((self.params, self.fp8_scales), sums.gradients)
         grads = tuple(x.astype(jnp.float32) / loss_scale for x in grads)
         buffers = tuple(sums.buffers.get(i, last) for i, last in enumerate(self._last_buffers))
         return Pass(grads, buffers, maxima), summary(sums.figures)
@@ -34,10 +35,10 @@ class PipelinedAccumulation(Accumulation):
     def _run(self, loss_scale: Float[Array, ""], training: bool) -> Sums:
         layout, plan = self.layout, self.forward.plan
         assert plan
-        weights, structure = jax.tree.flatten((self.params, self.fp8_scales, self.frozen))
+        weights = self.params, self.fp8_scales, self.frozen
 
         def share(arguments: Arguments) -> tuple[Array, ByTerm, Arrays]:
-            params, fp8_scales, frozen = structure.unflatten(arguments.weights)
+            params, fp8_scales, frozen = like(weights, arguments.weights)
             terms, buffers = self.forward(
                 params, frozen, arguments.buffers, arguments.batch, fp8_scales
             )
@@ -46,7 +47,8 @@ class PipelinedAccumulation(Accumulation):
             return summary(figures)["loss"] * loss_scale, figures, buffers
 
         def arguments(batch_weights: Any) -> Arguments:
-            return Arguments((*weights,), self.buffers, self.batch, (batch_weights, loss_scale))
+            shared = batch_weights, loss_scale
+            return Arguments(tuple(jax.tree.leaves(weights)), self.buffers, self.batch, shared)
 
         def run(batch_weights: Any, training: bool) -> Sums:
             roles = [Weight(placement, training) for placement in layout.placements.params]
@@ -68,13 +70,15 @@ class PipelinedAccumulation(Accumulation):
         if any(term["weight"] for term in pipeline.learned_figures.values()):
             # The model decides the loss's weights, so it has to run once just to sum them.
             figures = run(jax.tree.map(jnp.ones_like, batch_weights), training=False).figures
-            batch_weights = type(batch_weights)((k, term["weight"]) for k, term in figures.items())
+            batch_weights = like(
+                batch_weights, (figures[name]["weight"] for name in sorted(figures))
+            )
         return run(batch_weights, training)
 
     def _batch_weights(self) -> Scalars:
         """Also follows the buffers, such as random streams, that a stage cannot wait for."""
 
-        def weigh(buffers: Arrays, batch: PyTree) -> tuple[Arrays, tuple[Scalars, Arrays]]:
+        def weigh(buffers: Arrays, batch: PyTree) -> tuple[Arrays, Any]:
             terms, new = self.forward(self.params, self.frozen, buffers, batch, self.fp8_scales)
             return new, (total_weights(terms), buffers)
 

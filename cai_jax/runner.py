@@ -141,7 +141,9 @@ class Runner:
 
     def _prepare(self, stored: Layout, batch: PyTree) -> Program:
         strategy, plan = self.strategy, None
-        if (stages := self.mesh.shape[PIPELINE]) > 1 or not isinstance(strategy.pipeline_schedule, str):
+        if (stages := self.mesh.shape[PIPELINE]) > 1 or not isinstance(
+            strategy.pipeline_schedule, str
+        ):
             schedule = schedule_of(strategy, stages, count_rows(batch) // self.mesh.shape[DATA])
             strategy, plan = strategy.replace(microbatches=schedule.microbatches), Plan(schedule)
         batch = abstract_batch(batch, self.mesh, strategy.microbatches or 1)

@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
+import itertools
 import math
-import re
 
 import jax
 import optax
@@ -11,16 +11,15 @@ import optax
 import cai_jax as cai
 from cai_jax.compilation import program_bytes
 from cai_jax.hardware import virtual_h100s
+from cai_jax.hardware.costs import operations
+from cai_jax.hardware.hlo import Module, parse_arrays
+from cai_jax.pipeline.scopes import as_branch
 from tests.parity import mesh_of
 
 ADAMW = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-4, weight_decay=0.1))
 GIB = 2**30
 
-_COLLECTIVE = re.compile(
-    r"= (.*?) (all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)(-start)?\("
-)
-_ARRAY = re.compile(r"\b(pred|[a-z]+\d+\w*)\[([\d,]*)\]")
-_COMPUTATION = re.compile(r"^(?:ENTRY )?%(\S+) \(.*?\{\n(.*?)^\}", re.M | re.S)
+_COLLECTIVES = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "collective-permute")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +33,7 @@ class Transfer:
 
 
 def arrays_in(text):
-    return [(t, tuple(map(int, filter(None, dims.split(","))))) for t, dims in _ARRAY.findall(text)]
+    return list(parse_arrays(text))
 
 
 class H100Program:
@@ -51,21 +50,22 @@ class H100Program:
         self.parameter_count = sum(x.size for x in jax.tree.leaves(self.state.model))
 
     @functools.cached_property
+    def module(self):
+        return Module.parse(self.text)
+
+    @functools.cached_property
     def transfers(self):
-        computations = dict(_COMPUTATION.findall(self.text))
-        looped, found = set(), set(re.findall(r"body=%([\w.\-]+)", self.text))
-        while found:
-            looped |= found
-            called = re.findall(r"%([\w.\-]+)", " ".join(computations[name] for name in found))
-            found = (set(called) & computations.keys()) - looped
-        transfers = []
-        for name, body in computations.items():
-            for shapes, kind, is_start in _COLLECTIVE.findall(body):
-                arrays = [array for array in arrays_in(shapes) if array != ("u32", ())]
-                if is_start:  # its type lists the operands first
-                    arrays = arrays[len(arrays) // 2 :]
-                transfers += [Transfer(kind, t, math.prod(s), name in looped) for t, s in arrays]
-        return transfers
+        def walk(computation, in_loop):
+            for each in self.module.computations[computation]:
+                if (kind := each.opcode.removesuffix("-start")) in _COLLECTIVES:
+                    arrays = [array for array in each.results if array != ("u32", ())]
+                    if kind != each.opcode:  # its type lists the operands first
+                        arrays = arrays[len(arrays) // 2 :]
+                    yield from (Transfer(kind, x.dtype, x.size, in_loop) for x in arrays)
+                for callee in each.callees * (not each.opcode.endswith("-done")):
+                    yield from walk(callee, in_loop or each.opcode == "while")
+
+        return list(walk(self.module.entry, False))
 
     def elements(self, kind, **where):
         """How many elements the collectives of one kind return, each loop counted once."""
@@ -74,24 +74,29 @@ class H100Program:
 
     def fusion_bytes(self, scope):
         """What the fusions of one named scope, outside loops, read and write."""
-        sizes, total = {}, 0
-        pattern = r"%(\S+) = (.*?) ([\w-]+)\((.*?)\)(.*)"
-        for name, shapes, kind, operands, rest in re.findall(
-            pattern, self.text.partition("ENTRY")[2]
-        ):
-            sizes[name] = sum(
-                math.prod(s) * int(re.search(r"\d+|$", t)[0] or 8) // 8
-                for t, s in arrays_in(shapes)
-            )
-            if kind == "fusion" and f"/{scope}/" in rest:
-                total += sizes[name] + sum(
-                    sizes[operand] for operand in re.findall(r"%([\w.\-]+)", operands)
-                )
-        return total
+        return sum(
+            array.bytes
+            for each in self.module.computations[self.module.entry]
+            if each.opcode == "fusion" and f"/{scope}/" in each.scope
+            for array in (*each.results, *self.module.inputs(each))
+        )
 
     @functools.cached_property
     def matmul_input_types(self):
-        types = dict(re.findall(r"%([\w.\-]+) = (\w+)\[", self.text))
-        calls = re.findall(r"custom-call\(%([\w.\-]+), %([\w.\-]+).*__cublas", self.text)
-        dots = re.findall(r" dot\(%([\w.\-]+), %([\w.\-]+)", self.text)
-        return [types[name] for operands in calls + dots for name in operands]
+        return [
+            array.dtype
+            for each in self.module.instructions.values()
+            if each.opcode == "dot" or each.target.startswith("__cublas")
+            for array in self.module.inputs(each)[:2]
+        ]
+
+    @property
+    def matmul_flops_in_branches(self):
+        """Of one run of each branch of a pipeline."""
+        branches = [each for each in self.module.instructions.values() if as_branch(each)]
+        return sum(
+            operation.flops * operation.runs
+            for side in itertools.chain(*(each.callees for each in branches))
+            for operation in operations(self.module, side).values()
+            if operation.kind == "matmul"
+        )

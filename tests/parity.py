@@ -89,8 +89,9 @@ def assert_parity(model_fn, loss_fn, batches, mesh, optimizer=SGD, trainable=nnx
     for batch in batches:
         state, metrics = train_step(state, batch)
         history.append({name: metrics[name] for name in ("loss", "grad_norm")})
+    microbatches = train_step.resolved_strategy(state, batches[0]).microbatches or 1
     model, opt_state, expected_history = reference_run(
-        model_fn, loss_fn, batches, optimizer, trainable, strategy.microbatches or 1
+        model_fn, loss_fn, batches, optimizer, trainable, microbatches
     )
     assert_close(history, expected_history)
     assert_close(nnx.state(state.model), nnx.state(model))

@@ -9,3 +9,9 @@ def test_own_model_learns(capsys):
     runpy.run_path(str(EXAMPLES / "own_model.py"))
     first, *_, last = map(float, re.findall(r"loss (\S+)", capsys.readouterr().out))
     assert first > 5 and last < 3
+
+
+def test_a_pipeline_reaches_the_same_loss(capsys):
+    runpy.run_path(str(EXAMPLES / "pipeline.py"))["main"](["1f1b"])
+    alone, pipelined = map(float, re.findall(r"loss ([\d.]+)", capsys.readouterr().out))
+    assert pipelined == alone < 0.5

@@ -51,10 +51,10 @@ class Operation:
         return self.runs * max(computing, self.bytes / rates.memory_bytes_per_second)
 
 
-def operations(module: Module) -> dict[str, Operation]:
-    """By the names that a trace gives them."""
+def operations(module: Module, computation: str = "") -> dict[str, Operation]:
+    """Of the whole program or one computation, by the names that a trace gives them."""
     runs: dict[str, float] = collections.defaultdict(float)
-    for instruction, count in module.executed():
+    for instruction, count in module.executed(computation):
         if instruction.opcode not in _FREE:
             runs[instruction.name] += count
     return {name: _operation(module, module.instructions[name], runs[name]) for name in runs}

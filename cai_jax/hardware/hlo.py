@@ -129,18 +129,19 @@ class Module:
                 yield from ((inner, times * count) for inner, count in self.executed(callee))
 
 
+def parse_arrays(text: str) -> tuple[Array, ...]:
+    shapes = _ARRAY.findall(text)
+    return tuple(Array(t, tuple(map(int, re.findall(r"\d+", dims)))) for t, dims in shapes)
+
+
 def _instruction(
     root: str | None, name: str, results: str, opcode: str, operands: str, rest: str
 ) -> Instruction:
-    arrays = [
-        Array(dtype, tuple(map(int, re.findall(r"\d+", shape))))
-        for dtype, shape in _ARRAY.findall(results)
-    ]
     is_literal = opcode in ("constant", "parameter")  # their parentheses hold a value
     return Instruction(
         name=name,
         opcode=opcode,
-        results=tuple(arrays),
+        results=parse_arrays(results),
         operands=() if is_literal else tuple(_REFERENCE.findall(operands)),
         attributes=(operands if is_literal else "") + _METADATA.sub("", rest, count=1),
         is_root=bool(root),

@@ -90,6 +90,7 @@ def _run_block(remat: str | None, zero: int, weights: dict[int, jax.Array], *cal
     # Any other object could change between two blocks and still compare equal.
     can_share = all(isinstance(value, _IMMUTABLE) for *_, value in constants)
     description = _Call(remat, zero, graphdef, structure, constants)
+    run: Callable[..., Any]
     if can_share:
         run = functools.partial(_shared_trace if remat else _shared_pipelined_trace, description)
     else:

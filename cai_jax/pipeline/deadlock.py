@@ -5,11 +5,8 @@ every device of the mesh, and the compiler adds those by itself, to shift the sh
 dimension. Such a segment has to run on every stage, which then drops what it did not need.
 """
 
-import re
-
 from cai_jax.hardware.hlo import Module
-
-SEGMENT_SCOPE = "segment_{}"
+from cai_jax.pipeline.scopes import as_branch
 
 
 def segments_with_permutes(text: str | None) -> frozenset[int]:
@@ -23,9 +20,7 @@ def segments_with_permutes(text: str | None) -> frozenset[int]:
         )
 
     return frozenset(
-        int(segment[1])
+        branch.segment
         for each in module.instructions.values()
-        if (segment := re.search(SEGMENT_SCOPE.format(r"(\d+)"), each.scope))
-        and each.opcode == "conditional"
-        and any(map(permutes, each.callees))
+        if (branch := as_branch(each)) and any(map(permutes, each.callees))
     )

@@ -13,12 +13,11 @@ from jaxtyping import Array, Int
 from cai_jax.pipeline import timetable
 from cai_jax.pipeline.registers import Contents
 from cai_jax.pipeline.schedule import BACKWARD, FORWARD, WEIGHTS
+from cai_jax.pipeline.scopes import PASS_SCOPES
 from cai_jax.pipeline.worker import Feed, Memory, Setup, Worker
 from cai_jax.sharding.mesh import PIPELINE
 
 type Jobs = Int[Array, "stages 2"]  # each stage's part and microbatch
-
-PASS_SCOPES = {FORWARD: "forward_pass", BACKWARD: "backward_pass", WEIGHTS: "weights_pass"}
 
 
 class _Link:
@@ -39,7 +38,7 @@ class _Link:
         return {n: jnp.zeros((*leading, *each.shape), each.dtype) for n, each in shapes.items()}
 
     def empty_inbox(self) -> Contents:
-        return self.message(self.zeros(self._slots.count + 1))  # idle ticks write to the last
+        return self.message(self.zeros(self._slots.size + 1))  # idle ticks write to the last
 
     def send(self, message: Contents) -> Contents:
         def pairs(number: int) -> list[tuple[int, ...]]:
@@ -54,13 +53,15 @@ class _Link:
         sender, microbatch = jobs[(stage - self._step) % self._stages]
         part = sender + self._step
         is_sent = (sender != timetable.IDLE) & (part >= 0) & (part < self._parts)
-        slot = jnp.where(is_sent, jnp.asarray(self._slots.index)[part, microbatch], -1)
-        return {n: jax.lax.dynamic_update_index_in_dim(inbox[n], message[n], slot, 0) for n in inbox}
+        slot = jnp.where(is_sent, jnp.asarray(self._slots.table)[part, microbatch], -1)
+        return {
+            n: jax.lax.dynamic_update_index_in_dim(inbox[n], message[n], slot, 0) for n in inbox
+        }
 
     def receive(self, inbox: Contents, jobs: Jobs, stage: Any) -> Contents:
         """All registers as this stage's job starts with them."""
         part, microbatch = jobs[stage]
-        slot = jnp.asarray(self._slots.index)[part, microbatch]
+        slot = jnp.asarray(self._slots.table)[part, microbatch]
         has_sender = (part - self._step >= 0) & (part - self._step < self._parts)
         contents = self.zeros()
         for number, slots in inbox.items():
@@ -97,7 +98,9 @@ def execute(
                     BACKWARD: worker.backward,
                     WEIGHTS: worker.weights,
                 }[kind]
-                memories[index], *rest = worker.run_if_due(run, jobs, stage, memories[index], *carry)
+                memories[index], *rest = worker.run_if_due(
+                    run, jobs, stage, memories[index], *carry
+                )
                 carry = tuple(rest)
         return memories, *carry
 
@@ -107,7 +110,9 @@ def execute(
         memories, inbox, gradient_inbox, gradients = carry
         gradients = up.send(gradients)
         [forward] = jobs[FORWARD]
-        memories, contents = run_pass(FORWARD, forward, memories, down.receive(inbox, forward, stage))
+        memories, contents = run_pass(
+            FORWARD, forward, memories, down.receive(inbox, forward, stage)
+        )
         # Or the compiler fuses the gradients' delivery with work that the forward pass waits for.
         message, gradients = jax.lax.optimization_barrier((down.message(contents), gradients))
         activations = down.send(message)

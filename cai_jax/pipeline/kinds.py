@@ -3,14 +3,14 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from cai_jax.dataflow import Slice, frozen, whole
+from cai_jax.dataflow import Slice, frozen, shape_of, whole
 from cai_jax.inlining import CUSTOM_DERIVATIVES, inlined, is_any_call, is_plain_call
 from cai_jax.pipeline.cut import Cut
 
@@ -54,9 +54,9 @@ def classify(cut: Cut) -> list[Piece]:
     return [pieces[index] for index in range(len(pieces))]
 
 
-def needs_gradient(cut: Cut) -> Any:
+def needs_gradient(cut: Cut) -> Callable[[Any], bool]:
     def holds(var: Any) -> bool:
-        if not isinstance(var, core.Var) or not jnp.issubdtype(var.aval.dtype, jnp.inexact):
+        if not isinstance(var, core.Var) or not jnp.issubdtype(shape_of(var).dtype, jnp.inexact):
             return False
         return cut.weights[var].is_trained if var in cut.weights else var in cut.differentiated
 
@@ -69,7 +69,9 @@ def _with_constants_as_inputs(piece: Slice) -> tuple[Slice, tuple[Any, ...]]:
     lifted = dict(zip(program.constvars, program.consts, strict=True))
 
     def lift(atom: Any) -> Any:
-        if not isinstance(atom, core.Literal) or not jnp.issubdtype(atom.aval.dtype, jnp.inexact):
+        if not isinstance(atom, core.Literal) or not jnp.issubdtype(
+            shape_of(atom).dtype, jnp.inexact
+        ):
             return atom
         lifted[var := core.Var(atom.aval)] = atom.val
         return var
@@ -110,17 +112,18 @@ def _flops(program: core.Jaxpr) -> Iterator[float]:
     for eqn in program.eqns:
         name, params = eqn.primitive.name, eqn.params
         first, result = (
-            getattr(atoms[0].aval, "shape", ()) if atoms else () for atoms in (eqn.invars, eqn.outvars)
+            getattr(atoms[0].aval, "shape", ()) if atoms else ()
+            for atoms in (eqn.invars, eqn.outvars)
         )
         if name == "dot_general":
             depth = math.prod(first[axis] for axis in params["dimension_numbers"][0][0])
             yield 2 * math.prod(result) * depth
         elif name == "conv_general_dilated":
-            kernel = eqn.invars[1].aval.shape
+            kernel = shape_of(eqn.invars[1]).shape
             features = kernel[params["dimension_numbers"].rhs_spec[0]]
             yield 2 * math.prod(result) * math.prod(kernel) / features
         elif name.startswith("dot_product_attention"):  # cuDNN: 2 and 5 products, if causal
-            yield math.prod(first) * first[1] * (5 if "bwd" in name else 2)
+            yield math.prod(first) * math.prod(first[1:2]) * (5 if "bwd" in name else 2)
         elif name != "pallas_call" and (inner := list(core.jaxprs_in_params(params))):
             runs = params.get("length", 1)
             if name == "shard_map":

@@ -2,11 +2,14 @@
 
 import collections
 import functools
-import itertools
+
+import numpy as np
 
 from cai_jax.errors import UsageError
-from cai_jax.pipeline.schedule import BACKWARD, FORWARD, WEIGHTS, Operation, Schedule
+from cai_jax.pipeline.schedule import BACKWARD, FORWARD, WEIGHTS, Costs, Operation, Schedule
 from cai_jax.strategy import SCHEDULE_NAMES, Strategy
+
+_TYPICAL_COSTS = Costs(1.0, 1.2, 0.8)  # of a transformer
 
 
 @functools.lru_cache(maxsize=16)
@@ -26,19 +29,16 @@ def make_schedule(name: str, stages: int, microbatches: int, chunks: int | None 
     chunks = 1 + (name == "interleaved") if chunks is None else chunks
     if not all(isinstance(n, int) and n > 0 for n in (stages, microbatches, chunks)):
         raise UsageError("A schedule's stages, microbatches and chunks are whole numbers from 1.")
-    # Microbatches go through all of a stage's chunks in groups of one for each stage.
-    turns = {
-        (microbatch, chunk): (microbatch // stages * chunks + chunk) * stages + microbatch % stages
-        for microbatch, chunk in itertools.product(range(microbatches), range(chunks))
-    }
-    first_backward = stages + max(turns.values()) if name == "gpipe" else stages * chunks - 1
-    ticks = {}
-    for stage, ((microbatch, chunk), turn) in itertools.product(range(stages), turns.items()):
-        ticks[stage, Operation(FORWARD, microbatch, chunk)] = turn + stage
-        backward = Operation(BACKWARD, microbatch, chunks - 1 - chunk)
-        ticks[stage, backward] = first_backward + turn + stages - 1 - stage
-    schedule = Schedule.from_ticks(ticks)
-    return _with_late_weight_gradients(schedule) if name == "zero_bubble" else schedule
+    shape, soonest = (stages, microbatches, chunks), stages * chunks - 1
+    if name == "gpipe":
+        return _paired(*shape, first_backward=(microbatches + stages) * chunks + stages)
+    if name != "zero_bubble":
+        return _paired(*shape, soonest)
+    options = [_with_late_weight_gradients(_paired(*shape, soonest), draining=2)]
+    if chunks == 1:  # the first stages can work ahead while the first gradients travel to them
+        ahead = _paired(*shape, soonest + stages - 1, pauses=True)
+        options.append(_with_late_weight_gradients(ahead, draining=3))
+    return min(options, key=lambda schedule: schedule.idle_share(_TYPICAL_COSTS))
 
 
 def schedule_of(strategy: Strategy, stages: int, rows: int) -> Schedule:
@@ -59,15 +59,41 @@ def schedule_of(strategy: Strategy, stages: int, rows: int) -> Schedule:
     return own
 
 
-def _with_late_weight_gradients(schedule: Schedule) -> Schedule:
-    """Gives each W to the first tick in which its stage would otherwise wait for another."""
+def _paired(
+    stages: int, microbatches: int, chunks: int, first_backward: int, pauses: bool = False
+) -> Schedule:
+    """Each stage runs an F in every tick, and a B too once the first has reached it.
+
+    Args:
+        first_backward: The tick at which the last stage starts on its Bs.
+        pauses: Whether a stage then runs only Bs, until the first stage has begun its own.
+    """
+    ticks = {}
+    for stage, microbatch, chunk in np.ndindex(stages, microbatches, chunks):
+        # Microbatches go through all of a stage's chunks in groups of one for each stage.
+        turn = (microbatch // stages * chunks + chunk) * stages + microbatch % stages
+        reached = first_backward + stages - 1 - stage
+        pause = stage if pauses and turn + stage >= reached else 0
+        ticks[stage, Operation(FORWARD, microbatch, chunk)] = turn + stage + pause
+        ticks[stage, Operation(BACKWARD, microbatch, chunks - 1 - chunk)] = turn + reached
+    return Schedule.from_ticks(ticks)
+
+
+def _with_late_weight_gradients(schedule: Schedule, draining: int) -> Schedule:
+    """Holds each W back until it lengthens no tick, or until every stage has one to run.
+
+    Args:
+        draining: How many a stage runs in a tick that it has no other work in.
+    """
     ticks = {(stage, operation): tick for stage, tick, operation in schedule.operations()}
     columns = list(zip(*schedule.cells, strict=True))
-    waiting: list[collections.deque[Operation]] = [collections.deque() for _ in schedule.cells]
+    waiting = [collections.deque[Operation]() for _ in schedule.cells]
     for tick, column in enumerate(columns):
-        room = 3 if all(len(cell) == 2 for cell in column) else 2
+        is_filling = all(each.kind != BACKWARD for each in column[0])
+        room = max(map(len, column)) if is_filling else 1 + max(min(map(len, column)), 1)
         for stage, (cell, queue) in enumerate(zip(column, waiting, strict=True)):
             queue += (each._replace(kind=WEIGHTS) for each in cell if each.kind == BACKWARD)
-            count = len(queue) if tick == len(columns) - 1 else min(len(queue), room - len(cell))
-            ticks |= {(stage, queue.popleft()): tick for _ in range(count)}
+            count = min(len(queue), room - len(cell) if cell else draining)
+            for _ in range(len(queue) if tick == len(columns) - 1 else count):
+                ticks[stage, queue.popleft()] = tick
     return Schedule.from_ticks(ticks)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import P
 from jax.extend import core
 
-from cai_jax.dataflow import Dataflow, bind, constants, read, whole
+from cai_jax.dataflow import Dataflow, bind, constants, read, shape_of, whole
 from cai_jax.sharding.context import axis_size
 from cai_jax.sharding.mesh import DATA
 
@@ -34,7 +34,7 @@ def with_partial_sums(program: core.Jaxpr, count: int, rows: int) -> core.Jaxpr:
             is_summed = (0, 0) in zip(*eqn.params["dimension_numbers"][0], strict=True)
         else:
             is_summed = eqn.primitive.name == "reduce_sum" and 0 in eqn.params["axes"]
-        length = eqn.invars[0].aval.shape[0] if is_summed else None  # type: ignore[attr-defined]
+        length = shape_of(eqn.invars[0]).shape[0] if is_summed else None
         return length is not None and (length == shards or length % rows == 0)
 
     def by_shard(x: Any) -> Any:
@@ -49,7 +49,8 @@ def with_partial_sums(program: core.Jaxpr, count: int, rows: int) -> core.Jaxpr:
         def addends(var: core.Var) -> Any:
             if (eqn := flow.producer(var)) is None:
                 return None
-            name, operands = eqn.primitive.name, [None]
+            name = eqn.primitive.name
+            operands: list[Any] = [None]
             if name in _LINEAR:
                 operands = [addends(x) if isinstance(x, core.Var) else None for x in eqn.invars]
             if any(operand is None for operand in operands):
@@ -59,7 +60,9 @@ def with_partial_sums(program: core.Jaxpr, count: int, rows: int) -> core.Jaxpr:
             if name == "convert_element_type":
                 return operands[0]
             if name == "dot_general":  # cuBLAS can then add its product to the sum in place
-                eqn = eqn.replace(params=eqn.params | {"preferred_element_type": jnp.dtype("float32")})
+                eqn = eqn.replace(
+                    params=eqn.params | {"preferred_element_type": jnp.dtype("float32")}
+                )
             else:
                 operands = [x.astype(jnp.float32) for x in operands]
             results = jax.vmap(functools.partial(bind, eqn), spmd_axis_name=DATA)(*operands)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend import core
 
-from cai_jax.dataflow import Atom, Dataflow, Slice, Values, constants, variables
+from cai_jax.dataflow import Atom, Dataflow, Slice, Values, constants, like, variables
 from cai_jax.inlining import inlined, is_any_call
 from cai_jax.pipeline.partial_sums import with_partial_sums
 
@@ -66,11 +66,11 @@ def split_passes(
         unreduced_rows: A microbatch's rows, if each data shard is to keep its own gradient sums.
     """
     program, returned = jax.make_jaxpr(function, return_shape=True)(shapes)
-    program, layout = inlined(program, is_any_call), jax.tree.structure(returned)
+    program = inlined(program, is_any_call)
     if unreduced_rows:
         program = with_partial_sums(program, len(returned.weight_gradients), unreduced_rows)
-    inputs = jax.tree.structure(shapes).unflatten(program.invars)
-    outputs, flow = layout.unflatten(program.outvars), Dataflow(program)
+    inputs = like(shapes, program.invars)
+    outputs, flow = like(returned, program.outvars), Dataflow(program)
     gradients = dict(enumerate(outputs.weight_gradients))
 
     varying = flow.downstream([*inputs.values, *inputs.cotangents])

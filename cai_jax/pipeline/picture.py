@@ -1,6 +1,7 @@
 """A picture of a schedule."""
 
 import itertools
+from collections.abc import Sequence
 
 from cai_jax.pipeline.schedule import BACKWARD, EQUAL_COSTS, FORWARD, WEIGHTS, Costs, Schedule
 
@@ -13,7 +14,7 @@ _COLOURS = {
 }
 
 
-def draw(schedule: Schedule, costs: Costs = EQUAL_COSTS) -> str:
+def draw(schedule: Schedule, costs: Costs | Sequence[Costs] = EQUAL_COSTS) -> str:
     """An SVG document: a row for each stage, and a box, as wide as its time, for each operation."""
     starts = [0.0, *itertools.accumulate(schedule.tick_durations(costs))]
     scale, bottom = (_WIDTH - _MARGIN) / starts[-1], _ROW * schedule.stages
@@ -24,7 +25,7 @@ def draw(schedule: Schedule, costs: Costs = EQUAL_COSTS) -> str:
         for start, cell in zip(starts, row, strict=False):
             left = _MARGIN + start * scale
             for operation in cell:
-                width = schedule.duration(operation, costs) * scale
+                width = schedule.duration(stage, operation, costs) * scale
                 shapes.append(
                     f'<rect x="{left:.1f}" y="{top}" width="{width:.1f}" height="{_ROW}" '
                     f'fill="{_COLOURS[operation.kind][operation.chunk % 2]}" stroke="white"/>'

@@ -13,7 +13,7 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 from jaxtyping import Array, Int, PyTree
 
-from cai_jax.dataflow import Values, constants, read
+from cai_jax.dataflow import Values, constants, like, read
 from cai_jax.inlining import inlined, is_plain_call
 from cai_jax.pipeline.balance import deal
 from cai_jax.pipeline.cut import Cut, Update, Weight, cut_at_stack, is_block
@@ -54,7 +54,7 @@ class Arguments(NamedTuple):
 
 class Sums(NamedTuple):
     figures: PyTree
-    gradients: list[Array]  # of the trained weights, in their types, and split as they are stored
+    gradients: list[Array]  # of the trained weights, split as they are stored
     buffers: dict[int, Array]  # those that change with the weights, by index
 
 
@@ -76,15 +76,15 @@ class Pipeline:
 
         self._program, returned = _on_a_stage(trace)
         self._rows = count_rows(shapes.batch)
-        self._inputs: Any = jax.tree.structure(shapes).unflatten(self._program.invars)
-        self._outputs = jax.tree.structure(returned).unflatten(self._program.outvars)
+        self._inputs: Any = like(shapes, self._program.invars)
+        self._outputs = like(returned, self._program.outvars)
 
         # A random stream's count changes without the weights; a running mean needs them.
         learned, self._learned_buffers = set(self._inputs.weights), []
         while True:
             sources = [var in learned for var in self._program.invars]
             reached = partial_eval.partial_eval_jaxpr_nounits(self._program, sources, False)[2]
-            _, self.learned_figures, buffers = jax.tree.structure(returned).unflatten(reached)
+            _, self.learned_figures, buffers = like(returned, reached)
             self._learned_buffers = [index for index, each in enumerate(buffers) if each]
             if learned >= (more := {self._inputs.buffers[i] for i in self._learned_buffers}):
                 break
@@ -129,7 +129,9 @@ class Pipeline:
                 return cut.flow.slice(wanted).run(known, bind_on_stage)
 
             own = jax.tree.map(lambda stack: stack[0], stacks)
-            memories = [worker.empty_memory(*each) for worker, each in zip(workers, own, strict=True)]
+            memories = [
+                worker.empty_memory(*each) for worker, each in zip(workers, own, strict=True)
+            ]
             memories = execute(setup, workers, memories, feed, number[0])
             results = [each._replace(weights=[], stashes=()) for each in memories]
             return jax.tree.map(lambda x: x[None], results)
@@ -137,13 +139,16 @@ class Pipeline:
         with jax.named_scope("pipeline"):
             stacks = [_deal(worker, given) for worker in workers]
             memories = _over_stages(stage, (P(PIPELINE), P(PIPELINE), P(), P()))(
-                jnp.arange(plan.schedule.stages), stacks, [*by_microbatch.values()], [*fixed.values()]
+                jnp.arange(plan.schedule.stages),
+                stacks,
+                [*by_microbatch.values()],
+                [*fixed.values()],
             )
             collected = _collect(workers, memories)
         totals = [total[-1] for total in memories[-1].figures[1:]]
         trained = [var for var, weight in roles.items() if weight.is_trained]
         return Sums(
-            jax.tree.structure(figures).unflatten(totals),
+            like(figures, totals),
             [sum(collected[var], jnp.zeros_like(given[var])) for var in trained],
             {index: collected[olds[index]][0] for index in self._learned_buffers},
         )
@@ -183,13 +188,16 @@ def _collect(workers: Sequence[Worker], memories: Sequence[Memory]) -> dict[core
             worker.trained, memory.gradients, worker.gradient_specs(), strict=True
         ):
             placement = segment.cut.weights[column[0]].placement
-            # Reduced in the compute type, as without a pipeline.
-            sums = constrain(sums, [on_stages(spec)]).astype(column[0].aval.dtype)
+            sums = constrain(sums, [on_stages(spec)])
+            if column[0].aval.dtype == jnp.bfloat16:  # halves the traffic; fp16 could overflow
+                sums = sums.astype(jnp.bfloat16)
             sums = jax.lax.reduce_sum(sums, range(2, sums.ndim - len(placement.shape)))
             arrays += worker.shelves.collect(sums, placement)
         for column, stack in zip(segment.state, memory.state, strict=True):
             arrays += worker.shelves.collect(stack, segment.cut.updates[column[0]].placement)
-        for var, array in zip(itertools.chain(*worker.trained, *segment.state), arrays, strict=True):
+        for var, array in zip(
+            itertools.chain(*worker.trained, *segment.state), arrays, strict=True
+        ):
             collected[var].append(array)
     return collected
 

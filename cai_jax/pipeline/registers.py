@@ -6,10 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.extend import core
 
-from cai_jax.dataflow import variables
+from cai_jax.dataflow import shape_of, variables
 from cai_jax.pipeline.kinds import needs_gradient
 from cai_jax.pipeline.segments import Column, Segment, select
 
@@ -47,7 +46,7 @@ class Registers:
                     continue
                 if (until := last_read.get(var)) is None:
                     continue
-                shape = jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype)
+                shape = shape_of(var)
                 free = (n for n, end in enumerate(busy_until) if end <= (part, order))
                 number = next((n for n in free if self.shapes[n] == shape), len(self.shapes))
                 self.shapes[number : number + 1], busy_until[number : number + 1] = [shape], [until]
@@ -64,7 +63,10 @@ class Registers:
     ) -> Any:
         """This member's value, from its register or, if it has none, from `others`."""
         numbers = map(self.number.get, column)
-        options = [contents[n] if n in contents else others[v] for n, v in zip(numbers, column, strict=True)]
+        options = [
+            contents[n] if n in contents else others[v]
+            for n, v in zip(numbers, column, strict=True)
+        ]
         return select(options, member)
 
     def write(self, contents: Contents, column: Column, member: Any, value: Any) -> Contents:

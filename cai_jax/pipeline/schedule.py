@@ -123,21 +123,31 @@ class Schedule:
             for stage, tick, (kind, microbatch, chunk) in self.operations()
         }
 
-    def duration(self, operation: Operation, costs: Costs) -> float:
+    def duration(self, stage: int, operation: Operation, costs: Costs | Sequence[Costs]) -> float:
+        if not isinstance(costs, Costs):
+            costs = costs[operation.chunk * self.stages + stage]
         includes_weights = operation.kind == BACKWARD and WEIGHTS not in self.kinds
         return costs[KINDS.index(operation.kind)] + costs.weights * includes_weights
 
-    def tick_durations(self, costs: Costs) -> list[float]:
+    def tick_durations(self, costs: Costs | Sequence[Costs]) -> list[float]:
         """A tick lasts as long as its busiest stage works."""
         return [
-            max(sum(self.duration(operation, costs) for operation in cell) for cell in column)
-            for column in zip(*self.cells, strict=True)
+            max(
+                sum(self.duration(stage, op, costs) for op in cell)
+                for stage, cell in enumerate(tick)
+            )
+            for tick in zip(*self.cells, strict=True)
         ]
 
-    def idle_share(self, costs: Costs = EQUAL_COSTS) -> float:
-        """The share of a step that a stage spends waiting, if transfers take no time."""
-        total = sum(self.tick_durations(costs))
-        return (total - self.microbatches * self.chunks * sum(costs)) / total
+    def idle_share(self, costs: Costs | Sequence[Costs] = EQUAL_COSTS) -> float:
+        """The share of a step that the stages spend waiting, if transfers take no time.
+
+        Args:
+            costs: The same for all parts of the model, or each part's own.
+        """
+        busy = sum(self.duration(stage, op, costs) for stage, _, op in self.operations())
+        total = self.stages * sum(self.tick_durations(costs))
+        return (total - busy) / total
 
     def _problems(self) -> Iterator[str]:
         if not any(self.operations()):
@@ -150,15 +160,15 @@ class Schedule:
         for (kind, part, microbatch), tick in self.ticks.items():
             # Each earlier operation, and by how many ticks: one where a message has to travel.
             needs = {
-                FORWARD: [(FORWARD, part - 1, microbatch, 1), (FORWARD, part, microbatch - 1, 1)],
-                BACKWARD: [(BACKWARD, part + 1, microbatch, 1), (FORWARD, last, microbatch, 0)],
-                WEIGHTS: [(BACKWARD, part, microbatch, 0)],
+                FORWARD: {(FORWARD, part - 1, microbatch): 1, (FORWARD, part, microbatch - 1): 1},
+                BACKWARD: {(BACKWARD, part + 1, microbatch): 1, (FORWARD, last, microbatch): 0},
+                WEIGHTS: {(BACKWARD, part, microbatch): 0},
             }
-            for *earlier, gap in needs[kind]:
-                if (ready := self.ticks.get(tuple(earlier), -1) + gap) > tick:  # type: ignore[arg-type]
+            for earlier, gap in needs[kind].items():
+                if (ready := self.ticks.get(earlier, -1) + gap) > tick:
                     yield (
                         f"{self._name(kind, part, microbatch)} is in tick {tick}, but follows "
-                        f"{self._name(*earlier)}; move it to tick {ready} or later"  # type: ignore[arg-type]
+                        f"{self._name(*earlier)}; move it to tick {ready} or later"
                     )
 
     def _stage_problems(self, row: Sequence[Cell]) -> Iterator[str]:

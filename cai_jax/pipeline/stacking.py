@@ -61,7 +61,9 @@ class Shelves:
         if placement.is_padded:
             sizes = zip((*self.shape, *placement.stored_shape), stack.shape, strict=True)
             stack = jnp.pad(stack, [(0, stored - size) for stored, size in sizes])
-        return list(map(placement.unpad, per_shard(exchange, (spec,), placement.stored_spec)(stack)))
+        return list(
+            map(placement.unpad, per_shard(exchange, (spec,), placement.stored_spec)(stack))
+        )
 
 
 def _split_dim(placement: Placement) -> int | None:

@@ -15,8 +15,8 @@ IDLE = -1
 class Slots(NamedTuple):
     """A stage's buffer, in which each slot serves one microbatch after another."""
 
-    count: int
-    index: Int[np.ndarray, "parts microbatches"]
+    size: int
+    table: Int[np.ndarray, "parts microbatches"]
 
 
 def work(schedule: Schedule, kind: str) -> Int[np.ndarray, "ticks turns stages 2"]:

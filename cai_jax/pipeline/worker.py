@@ -11,14 +11,14 @@ from jax import P
 from jax.extend import core
 from jaxtyping import Array, Int
 
-from cai_jax.dataflow import Values, read
+from cai_jax.dataflow import Values, read, shape_of
 from cai_jax.pipeline import timetable
-from cai_jax.pipeline.deadlock import SEGMENT_SCOPE
 from cai_jax.pipeline.indexing import bind_on_stage
 from cai_jax.pipeline.kinds import needs_gradient
 from cai_jax.pipeline.passes import Inputs, Outputs, split_passes
 from cai_jax.pipeline.registers import Contents, Registers
 from cai_jax.pipeline.schedule import BACKWARD, FORWARD, WEIGHTS, Schedule
+from cai_jax.pipeline.scopes import segment_scope
 from cai_jax.pipeline.segments import Column, Segment
 from cai_jax.pipeline.stacking import Shelves
 from cai_jax.sharding.mesh import DATA
@@ -58,7 +58,7 @@ class Worker:
     ) -> None:
         """`figures` is the number of them, which only the last segment has."""
         self.segment, self.setup, self.is_masked = segment, setup, is_masked
-        self.scope = SEGMENT_SCOPE.format(index)
+        self.scope = segment_scope(index, segment.parts)
         schedule, registers, cut = setup.schedule, setup.registers, segment.cut
         self.shelves = Shelves(segment.parts, schedule.stages)
         self._members = np.full(schedule.stages * schedule.chunks + 1, timetable.IDLE, np.int32)
@@ -77,13 +77,13 @@ class Worker:
 
         delays_weights = WEIGHTS in schedule.kinds
         columns = segment.weights, segment.state + segment.arguments, self._received_gradients
-        shapes = Inputs(*([_shape(column[0]) for column in each] for each in columns))
+        shapes = Inputs(*([shape_of(column[0]) for column in each] for each in columns))
         shapes.values.append(jax.ShapeDtypeStruct((), jnp.int32))
         self.passes = split_passes(self._both_passes, shapes, delays_weights, setup.unreduced_rows)
-        self._slots = (
-            timetable.slots(schedule, segment.parts, FORWARD, schedule.kinds[-1] if self.passes.gradients[2] else BACKWARD),
-            timetable.slots(schedule, segment.parts, BACKWARD, schedule.kinds[-1]),
-        )
+        last = WEIGHTS if self.passes.gradients[2] else BACKWARD
+        self._slots = [
+            timetable.slots(schedule, segment.parts, kind, last) for kind in (FORWARD, BACKWARD)
+        ]
 
     def gradient_specs(self) -> list[P]:
         """Of the sums on a stage. One with a dimension more than its weight holds addends."""
@@ -91,18 +91,20 @@ class Worker:
         for column, var in zip(self.trained, self.passes.outputs.weight_gradients, strict=True):
             placement = self.segment.cut.weights[column[0]].placement
             spec = placement.stage_spec if self.setup.zero >= 2 else placement.compute_spec
-            specs.append(P(DATA, *spec) if len(_shape(var).shape) > len(placement.shape) else spec)
+            specs.append(
+                P(DATA, *spec) if len(shape_of(var).shape) > len(placement.shape) else spec
+            )
         return specs
 
     def empty_memory(self, weights: list[Array], state: list[Array]) -> Memory:
         outputs, rows = self.passes.outputs, self.shelves.shape[1]
         stashes = tuple(
-            [jnp.zeros((slots.count, *_shape(var).shape), _shape(var).dtype) for var in stash]
+            [jnp.zeros((slots.size, *shape_of(var).shape), shape_of(var).dtype) for var in stash]
             for slots, stash in zip(self._slots, self.passes.stashes, strict=True)
         )
         gradients = [
             jax.lax.with_sharding_constraint(
-                jnp.zeros((rows, *_shape(var).shape), jnp.float32), P(None, *spec)
+                jnp.zeros((rows, *shape_of(var).shape), jnp.float32), P(None, *spec)
             )
             for var, spec in zip(outputs.weight_gradients, self.gradient_specs(), strict=True)
         ]
@@ -116,7 +118,8 @@ class Worker:
         is_due = members != timetable.IDLE
         # A stage that only keeps the others company repeats the job of one of them.
         source = jnp.where(is_due[stage], stage, is_due.argmax())
-        job = Job(*jobs[source], members[source], is_due[stage] if self.is_masked else None)
+        part, microbatch = jobs[source]
+        job = Job(part, microbatch, members[source], is_due[stage] if self.is_masked else None)
         with jax.named_scope(self.scope):
             enters = is_due.any() if self.is_masked else is_due[stage]
             return jax.lax.cond(enters, functools.partial(run, job), lambda *same: same, *carry)
@@ -141,8 +144,10 @@ class Worker:
     def backward(self, job: Job, memory: Memory, cotangents: Contents) -> tuple[Memory, Contents]:
         registers, changed, received = self.setup.registers, cotangents, []
         for column in self._received_gradients:
-            zeros = jnp.zeros_like(_shape(column[0]))
-            received.append(registers.read(changed, column, job.member, dict.fromkeys(column, zeros)))
+            zeros = jnp.zeros_like(shape_of(column[0]))
+            received.append(
+                registers.read(changed, column, job.member, dict.fromkeys(column, zeros))
+            )
             changed = registers.write(changed, column, job.member, zeros)
         given = dict(zip(self.passes.inputs.cotangents, received, strict=True))
         values, memory = self._run(1, job, memory, given)
@@ -159,7 +164,7 @@ class Worker:
     def _run(self, number: int, job: Job, memory: Memory, given: Values) -> tuple[Values, Memory]:
         """Runs a pass, stashes what later ones need, and adds its weight gradients to the sums."""
         passes, row = self.passes, self._row(job)
-        slots = [jnp.asarray(each.index)[job.part, job.microbatch] for each in self._slots]
+        slots = [jnp.asarray(each.table)[job.part, job.microbatch] for each in self._slots]
         known = passes.constants | given
         known |= zip(passes.inputs.weights, (_get(w, row) for w in memory.weights), strict=True)
         for names, stash, slot in zip(passes.stashes[:number], memory.stashes, slots, strict=False):
@@ -200,10 +205,6 @@ class Worker:
 
     def _row(self, job: Job) -> Int[Array, ""]:
         return jnp.array([row for _, row in self.shelves.places])[job.member]
-
-
-def _shape(atom: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype)
 
 
 def _get(buffer: Array, index: Int[Array, ""]) -> Array:

@@ -43,16 +43,21 @@ class StepOptions(DeviceOptions):
     )
     seed: int = option(0, "For fresh weights, dropout and the order of the data.", least=0)
     tp: int = option(1, "Tensor-parallel devices. Data parallelism takes the rest.", least=1)
+    pp: int = option(1, "Pipeline stages.", least=1)
     flash_attention: bool = option(
         False, "Insist on cuDNN's flash attention, which a GPU otherwise uses where it can.", "-a"
     )
     tuned: bool = option(True, "Use what `cai tune` saved for this model and shape (default).")
     strategy: dict[str, Any] = dataclasses.field(default_factory=dict)
 
-    # Shorthands. Reading them fills in `tp` and `strategy`, and leaves these at their defaults.
+    # Shorthands. Reading them fills in the fields above, and leaves these at their defaults.
     plugin: str | None = option(None, "ddp, zero1, zero2, fsdp or hybrid_parallel.", "-p")
     zero: int | None = option(None, "The ZeRO stage, 0 to 3 (default: 1).")
     microbatches: int | None = option(None, "Accumulate over slices of each batch.", least=1)
+    pipeline_schedule: str | None = option(
+        None, "1f1b (default), gpipe, interleaved or zero_bubble."
+    )
+    pipeline_chunks: int | None = option(None, "Parts of the model on each stage.", least=1)
     remat: str | None = option(None, "What to recompute: auto (default), none, selective or full.")
     gradient_checkpoint: bool | None = option(None, "The same as --remat full.", "-g")
     mixed_precision: str | None = option(

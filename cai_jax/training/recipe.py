@@ -9,7 +9,8 @@ from jax.sharding import Mesh
 
 from cai_jax.errors import UsageError
 from cai_jax.models import ModelConfig
-from cai_jax.sharding.mesh import DATA, make_mesh
+from cai_jax.pipeline.named import schedule_of
+from cai_jax.sharding.mesh import DATA, PIPELINE, make_mesh
 from cai_jax.strategy import Strategy
 from cai_jax.training.devices import describe_devices
 from cai_jax.training.options import DEFAULT_LENGTH, StepOptions, TrainOptions
@@ -18,12 +19,14 @@ _FINAL_SHARE_OF_RATE = 0.1
 
 
 def mesh_for(options: StepOptions, devices: list[jax.Device]) -> Mesh:
-    if len(devices) % options.tp:
+    if len(devices) % (options.tp * options.pp):
+        sizes = {"--tp": options.tp, "--pp": options.pp}
+        asked = " x ".join(f"{flag} {size}" for flag, size in sizes.items() if size > 1)
         raise UsageError(
-            f"--tp {options.tp} does not divide the {describe_devices(devices)}; change it, or "
+            f"{asked} does not divide the {describe_devices(devices)}; change it, or "
             "set --devices to a multiple of it."
         )
-    return make_mesh(tensor=options.tp, devices=devices)
+    return make_mesh(tensor=options.tp, pipeline=options.pp, devices=devices)
 
 
 def strategy_for(options: StepOptions, mesh: Mesh, default_precision: str) -> Strategy:
@@ -66,6 +69,9 @@ def rows_per_step(options: StepOptions, mesh: Mesh) -> int:
 def describe_layout(mesh: Mesh, strategy: Strategy) -> str:
     axes = " x ".join(f"{axis} {n}" for axis, n in mesh.shape.items() if n > 1 or axis == DATA)
     microbatches = f", {strategy.microbatches} microbatches" if strategy.microbatches else ""
+    if (stages := mesh.shape[PIPELINE]) > 1 and strategy.microbatches:
+        idle = schedule_of(strategy, stages, strategy.microbatches).idle_share()
+        microbatches += f", stages idle {idle:.0%} of the time"
     return (
         f"{describe_devices(list(mesh.devices.flat))}, {axes}, ZeRO-{strategy.zero}, "
         f"{strategy.precision}, remat {describe_remat(strategy)}{microbatches}"

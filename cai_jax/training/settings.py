@@ -14,17 +14,20 @@ from cai_jax.errors import UsageError
 
 type Settings = dict[str, Any]  # only the options that one source gives
 
+_DATA_ONLY = {"tp": 1, "pp": 1}
 _PLUGINS: dict[str, Settings] = {
-    "ddp": {"zero": 0, "tp": 1},
-    "zero1": {"zero": 1, "tp": 1},
-    "zero2": {"zero": 2, "tp": 1},
-    "fsdp": {"zero": 3, "tp": 1},
+    "ddp": {"zero": 0, **_DATA_ONLY},
+    "zero1": {"zero": 1, **_DATA_ONLY},
+    "zero2": {"zero": 2, **_DATA_ONLY},
+    "fsdp": {"zero": 3, **_DATA_ONLY},
     "hybrid_parallel": {},
 }
 _OFFLOADING_PLUGINS = ("zero2_cpu", "gemini", "gemini_auto")
 _STRATEGY_FIELDS = {
     "zero": "zero",
     "microbatches": "microbatches",
+    "pipeline_schedule": "pipeline_schedule",
+    "pipeline_chunks": "pipeline_chunks",
     "remat": "remat",
     "mixed_precision": "precision",
 }
@@ -108,10 +111,10 @@ def _without_shorthands(settings: Settings) -> Settings:
     """Leaves one spelling of each setting, so that a stronger source can replace it."""
     strategy = dict(settings.pop("strategy", {}))
     origins = {name: f"strategy.{name} = {value!r}" for name, value in strategy.items()}
-    origins["tp"] = f"--tp {settings.get('tp')}"
+    origins |= {axis: f"--{axis} {settings.get(axis)}" for axis in _DATA_ONLY}
 
     def imply(name: str, value: Any, origin: str) -> None:
-        if (settings if name == "tp" else strategy).setdefault(name, value) != value:
+        if (settings if name in _DATA_ONLY else strategy).setdefault(name, value) != value:
             fix = "use -p hybrid_parallel" if origin.startswith("--plugin") else "give only one"
             raise UsageError(f"{origin} contradicts {origins[name]}; {fix}.")
         origins[name] = origin

@@ -28,5 +28,5 @@ def test_a_bad_mesh_is_explained(arguments, message):
 def test_a_step_refuses_axes_that_it_would_not_use():
     with pytest.raises(cai.UsageError, match="axis 'model'"):
         cai.make_train_step(jax.make_mesh((8,), ("model",)), cai.Strategy())
-    with pytest.raises(cai.UsageError, match="pipeline=2 is not implemented"):
-        cai.make_train_step(cai.make_mesh(pipeline=2), cai.Strategy())
+    with pytest.raises(cai.UsageError, match="expert=2 is not implemented"):
+        cai.make_train_step(cai.make_mesh(expert=2), cai.Strategy())
