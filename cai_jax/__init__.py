@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from cai_jax import host_memory
+
 if TYPE_CHECKING:
     from cai_jax import data as data
     from cai_jax import nn as nn
@@ -46,6 +48,8 @@ _NAMES_BY_MODULE = {
 _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 _SUBPACKAGES = ("checkpoint", "data", "hardware", "models", "nn", "pipeline", "training")
 __all__ = sorted(_MODULE_OF)
+
+host_memory.fit_cap_to_host()
 
 
 def __getattr__(name: str) -> Any:

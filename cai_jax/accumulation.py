@@ -14,15 +14,18 @@ from cai_jax.loss import ByTerm, Scalars, share_of_batch, summary, total_weights
 from cai_jax.nn import fp8
 from cai_jax.sharding.batch import cut_microbatches
 from cai_jax.sharding.context import current_step
+from cai_jax.sharding.mesh import DATA
 from cai_jax.sharding.reshard import constrain
+
+type Weights = tuple[Arrays, Arrays]  # the working copies, trainable and frozen
 
 
 class Pass(NamedTuple):
     """What the forward and backward passes leave."""
 
-    grads: Arrays  # fp32, and in the end split as the master weights are
+    grads: Arrays  # of the scaled loss, and in the end split as the master weights are
     buffers: Arrays
-    fp8_maxima: fp8.LayerScales | None
+    fp8_scale_grads: fp8.LayerScales | None  # from which `fp8.record` reads the maxima
 
 
 class Accumulation:
@@ -36,7 +39,8 @@ class Accumulation:
         fp8_scales: fp8.Maxima | None = None,
     ) -> None:
         self.forward, self.layout, self.buffers = forward, forward.layout, arrays.buffers
-        self.params, self.frozen = forward.working_copies(arrays.params, arrays.frozen)
+        self.stored_weights = arrays.params, arrays.frozen
+        self.params, self.frozen = forward.working_copies(*self.stored_weights)
         step = current_step()
         assert step
         self.strategy, self.count = step.strategy, step.strategy.microbatches or 1
@@ -52,8 +56,8 @@ class Accumulation:
         return self.count > 1
 
     def figures(self) -> ByTerm:
-        def evaluate(buffers: Arrays, batch: PyTree) -> tuple[Arrays, ByTerm]:
-            figures, buffers = self._share(self.params, None, buffers, batch)
+        def evaluate(weights: Weights, buffers: Arrays, batch: PyTree) -> tuple[Arrays, ByTerm]:
+            figures, buffers = self._share(*weights, None, buffers, batch)
             return buffers, figures
 
         return self._sum(evaluate, self.buffers)[1]
@@ -62,40 +66,44 @@ class Accumulation:
         placements = self.layout.placements.params
         stored = tuple(placement.stored_spec for placement in placements)
         # Below ZeRO-2 the sums stay whole, so that the compiler reduces them once, after the loop.
-        is_whole = self.count > 1 and self.layout.strategy.zero < 2
+        is_whole = self.is_cut and self.strategy.zero < 2 and not self.layout.streams_weights
+        is_whole &= self.layout.mesh.shape[DATA] > 1
         summed = tuple(placement.compute_spec for placement in placements) if is_whole else stored
 
-        @functools.partial(jax.grad, argnums=(0, 1), has_aux=True)
-        def differentiate(params: Arrays, scales: Any, buffers: Arrays, batch: PyTree) -> Any:
-            figures, buffers = self._share(params, scales, buffers, batch)
+        @functools.partial(jax.grad, argnums=(0, 2), has_aux=True)
+        def differentiate(*arguments: Any) -> Any:
+            figures, buffers = self._share(*arguments)
             metrics = summary(figures)
             return metrics["loss"] * loss_scale, (metrics, buffers)
 
-        def add_microbatch(so_far: Pass, batch: PyTree) -> tuple[Pass, Scalars]:
-            (grads, maxima), (metrics, buffers) = differentiate(
-                self.params, self.fp8_scales, so_far.buffers, batch
+        def add_microbatch(weights: Weights, so_far: Pass, batch: PyTree) -> tuple[Pass, Scalars]:
+            (grads, scale_grads), (metrics, buffers) = differentiate(
+                *weights, self.fp8_scales, so_far.buffers, batch
             )
-            grads = jax.tree.map(
-                jnp.add, so_far.grads, jax.lax.with_sharding_constraint(grads, summed)
-            )
-            maxima = jax.tree.map(jnp.maximum, so_far.fp8_maxima, maxima)
-            return Pass(jax.lax.with_sharding_constraint(grads, summed), buffers, maxima), metrics
+            grads = jax.lax.with_sharding_constraint(grads, summed)
+            if self.is_cut:
+                grads = jax.tree.map(jnp.add, so_far.grads, grads)
+                grads = jax.lax.with_sharding_constraint(grads, summed)
+            scale_grads = jax.tree.map(jnp.maximum, so_far.fp8_scale_grads, scale_grads)
+            return Pass(grads, buffers, scale_grads), metrics
 
-        zeros = tuple(jnp.zeros(placement.shape, jnp.float32) for placement in placements)
+        zeros = self._zero_sums() if self.is_cut else ()
         nothing = Pass(zeros, self.buffers, jax.tree.map(jnp.zeros_like, self.fp8_scales))
         whole, metrics = self._sum(add_microbatch, nothing)
-        grads = whole.grads
-        if summed != stored:  # the reduction is a reduce-scatter only if no cast follows it
-            grads = tuple(x.astype(w.dtype) for x, w in zip(grads, self.params, strict=True))
-            grads = tuple(map(constrain, grads, zip(summed, stored, strict=True)))
-        return whole._replace(
-            grads=tuple(x.astype(jnp.float32) / loss_scale for x in grads)
-        ), metrics
+        if summed == stored:
+            return whole, metrics
+        # The reduction is a reduce-scatter only if no cast follows it.
+        grads = (x.astype(w.dtype) for x, w in zip(whole.grads, self.params, strict=True))
+        specs = zip(summed, stored, strict=True)
+        return whole._replace(grads=tuple(map(constrain, grads, specs))), metrics
+
+    def _zero_sums(self) -> Arrays:
+        return tuple(jnp.zeros(each.shape, jnp.float32) for each in self.layout.placements.params)
 
     def _share(
-        self, params: Arrays, fp8_scales: Any, buffers: Arrays, batch: PyTree
+        self, params: Arrays, frozen: Arrays, fp8_scales: Any, buffers: Arrays, batch: PyTree
     ) -> tuple[ByTerm, Arrays]:
-        terms, buffers = self.forward(params, self.frozen, buffers, batch, fp8_scales)
+        terms, buffers = self.forward(params, frozen, buffers, batch, fp8_scales)
         return share_of_batch(terms, self.batch_weights or total_weights(terms)), buffers
 
     def _probe(self, fp8_scales: fp8.LayerScales) -> fp8.LayerScales:
@@ -103,21 +111,26 @@ class Accumulation:
         batch = jax.tree.map(lambda x: x[0], self.batch) if self.is_cut else self.batch
 
         def loss(scales: fp8.LayerScales) -> Array:
-            return summary(self._share(self.params, scales, self.buffers, batch)[0])["loss"]
+            figures, _ = self._share(self.params, self.frozen, scales, self.buffers, batch)
+            return summary(figures)["loss"]
 
         return jax.grad(loss)(fp8_scales)
 
     def _batch_weights(self) -> Scalars:
         """Each term's denominator. If weights come from the batch, the model is dead code."""
 
-        def weigh(buffers: Arrays, batch: PyTree) -> tuple[Arrays, Scalars]:
-            terms, buffers = self.forward(self.params, self.frozen, buffers, batch, self.fp8_scales)
+        def weigh(weights: Weights, buffers: Arrays, batch: PyTree) -> tuple[Arrays, Scalars]:
+            terms, buffers = self.forward(*weights, buffers, batch, self.fp8_scales)
             return buffers, total_weights(terms)
 
         return self._sum(weigh, self.buffers)[1]
 
-    def _sum(self, body: Callable[[Any, PyTree], Any], carry: Any) -> tuple[Any, Any]:
+    def _sum(self, body: Callable[[Weights, Any, PyTree], Any], carry: Any) -> tuple[Any, Any]:
+        run = functools.partial(self._run_microbatch, body)
         if not self.is_cut:
-            return body(carry, self.batch)
-        carry, scalars = jax.lax.scan(body, carry, self.batch)
+            return run(carry, self.batch)
+        carry, scalars = jax.lax.scan(run, carry, self.batch)
         return carry, jax.tree.map(jnp.sum, scalars)
+
+    def _run_microbatch(self, body: Callable[..., Any], carry: Any, batch: PyTree) -> Any:
+        return body((self.params, self.frozen), carry, batch)

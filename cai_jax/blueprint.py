@@ -85,10 +85,11 @@ class Blueprint:
             def initialize(*inputs: jax.Array) -> jax.Array:
                 return placement.pad(jnp.asarray(initializer(*inputs)[0]).astype(placement.dtype))
 
-            return jax.jit(initialize, out_shardings=placement.stored.sharding)
+            return jax.jit(initialize, out_shardings=placement.sharding)
 
         def create(initializer: Slice, placement: Placement) -> jax.Array:
-            return compiled(initializer, placement)(*map(values.get, initializer.inputs))
+            inputs = map(values.get, initializer.inputs)
+            return placement.park(compiled(initializer, placement.on_device)(*inputs))
 
         remaining = iter(initializers)
         return [

@@ -23,6 +23,7 @@ from cai_jax.sharding.activations import pin_linear
 from cai_jax.sharding.inference import infer_dims
 from cai_jax.sharding.mesh import DATA
 from cai_jax.sharding.reshard import constrain
+from cai_jax.zero.spaces import to_device
 from cai_jax.zero.gather import defer_gather, gather
 from cai_jax.zero.placement import Placement
 
@@ -32,9 +33,14 @@ type LossFn = Callable[[Any, PyTree], Any]
 
 @dataclasses.dataclass(frozen=True)
 class Forward:
-    """The loss as a pure function of flat arrays."""
+    """The loss as a pure function of flat arrays.
+
+    Attributes:
+        stored: The layout in which the arrays arrive. Evaluation cannot move them to `layout`.
+    """
 
     layout: Layout
+    stored: Layout
     loss_fn: LossFn | None
     training: bool
     plan: Plan | None = None  # of a pipeline
@@ -64,16 +70,17 @@ class Forward:
         return terms, tuple(_same_type(path, leaves.get(path, old), old) for path, old in paths)
 
     def working_copies(self, params: Arrays, frozen: Arrays) -> tuple[Arrays, Arrays]:
-        """The weights in their compute type; gathered, unless ZeRO-3 or a pipeline does that."""
+        """Stored weights in their compute type; gathered, unless ZeRO-3 or a pipeline does that."""
 
-        def copy(path: str, placement: Placement, weight: Array) -> Array:
+        def copy(path: str, weight: Array) -> Array:
+            placement = self.layout.weights[path]
+            weight = self.stored.weights[path].unpad(to_device(weight))
             weight = weight.astype(self.compute_dtypes[path])
             if self.layout.strategy.zero == 3 or self.plan:
                 return constrain(weight, [placement.stored_spec])
             return constrain(weight, [placement.stored_spec, placement.compute_spec])
 
-        weights = self.layout.weights
-        copies = tuple(map(copy, weights, weights.values(), params + frozen))
+        copies = tuple(map(copy, self.layout.weights, params + frozen))
         return copies[: len(params)], copies[len(params) :]
 
     def decided_layout(self, batch: PyTree) -> Layout:
@@ -121,13 +128,21 @@ class Forward:
             for path, p in self.layout.weights.items()
         }
 
-    def rounded(self, params: Arrays) -> Arrays:
-        """The trainable weights in their compute types; nothing where that is fp32 throughout."""
-        if self._dtype == jnp.float32:
+    @functools.cached_property
+    def copies(self) -> tuple[Placement, ...]:
+        """Of the trainable weights in their compute types; none if the masters serve as those."""
+        if self._dtype == jnp.float32 and not self.stored.is_offloaded:
             return ()
-        paths = self.layout.paths.params
+        weights = zip(self.stored.paths.params, self.stored.placements.params, strict=True)
+        return tuple(placement.working(self.compute_dtypes[path]) for path, placement in weights)
+
+    def rounded(self, params: Arrays) -> Arrays:
+        """Those copies, from the stored master weights."""
         return tuple(
-            x.astype(self.compute_dtypes[k], copy=True) for k, x in zip(paths, params, strict=True)
+            copy.park(master.fetch(x).astype(copy.dtype, copy=True))
+            for copy, master, x in zip(
+                self.copies, self.stored.placements.params, params, strict=False
+            )
         )
 
     def _model(self, params: Arrays, frozen: Arrays, buffers: Arrays) -> nnx.Module:

@@ -7,6 +7,7 @@ residuals for recomputation, and asks the default backend, not the mesh, what th
 from typing import Any
 
 import jax.numpy as jnp
+from jax._src import xla_bridge
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jaxtyping import Array, Float, Int
 
@@ -66,3 +67,7 @@ def _arguments(
         "layout": cudnn.AttentionLayout.BTNH.value,
         "sliding_window_length": window,
     }
+
+
+def backends_have_started() -> bool:
+    return xla_bridge.backends_are_initialized()

@@ -1,7 +1,10 @@
 """The static half of a training state: its structure, and the placement of each of its arrays."""
 
+import collections
 import dataclasses
 import functools
+import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -18,6 +21,8 @@ from cai_jax.precision import Scaler
 from cai_jax.sharding.mesh import DATA, PIPELINE, TENSOR
 from cai_jax.sharding.tensor import declared_dims
 from cai_jax.strategy import Strategy
+from cai_jax.zero import tiers
+from cai_jax.zero.conveyor import Slot
 from cai_jax.zero.placement import Placement
 
 
@@ -49,6 +54,7 @@ class Layout:
     Attributes:
         structures: The pytree that each list of arrays unflattens to.
         undecided: Parameters whose tensor dimension is a guess until a step sees their dataflow.
+        has_guessed_tiers: Whether `offload="auto"` has yet to see how much memory a step needs.
     """
 
     mesh: Mesh
@@ -58,6 +64,7 @@ class Layout:
     structures: Parts[Any]
     placements: Parts[tuple[Placement, ...]]
     undecided: frozenset[str]
+    has_guessed_tiers: bool = False
 
     @classmethod
     def create(
@@ -95,7 +102,7 @@ class Layout:
             lambda: Counters.initial(strategy, nnx.merge(graphdef, *variables))
         )
         trees = Parts(params, frozen, buffers, opt_state, counters)
-        return cls(
+        layout = cls(
             mesh,
             strategy,
             graphdef,
@@ -104,11 +111,73 @@ class Layout:
             _place(trees, dims | guesses, mesh, strategy),
             frozenset(guesses if needs_dataflow else ()),
         )
+        return layout._with_first_tiers()
 
     def with_tensor_dims(self, dims: Mapping[str, int | None]) -> Self:
         shapes = self.unflatten(self.shapes)
         placements = _place(shapes, dims, self.mesh, self.strategy)
-        return dataclasses.replace(self, placements=placements, undecided=frozenset())
+        layout = dataclasses.replace(self, placements=placements, undecided=frozenset())
+        return layout._with_first_tiers()
+
+    def with_tiers(self, streams_weights: bool, to_free: float) -> Self:
+        """The same splits, with each array where `tiers.assign_tiers` puts it."""
+        families = tiers.assign_tiers(self.families, self.strategy, streams_weights, to_free)
+        states = [iter(family.optimizer) for family in families]
+        owners = zip(self.optimizer_owners, self.placements.opt_state, strict=True)
+        weights, count = tuple(family.weight for family in families), len(self.placements.params)
+        placements = self.placements._replace(
+            params=weights[:count],
+            frozen=weights[count:],
+            opt_state=tuple(own if owner is None else next(states[owner]) for owner, own in owners),
+        )
+        return dataclasses.replace(self, placements=placements, has_guessed_tiers=False)
+
+    def _with_first_tiers(self) -> Self:
+        offload = self.strategy.offload
+        if offload != "auto":
+            return self if offload == "none" else self.with_tiers(offload == "all", math.inf)
+        budget = tiers.device_budget(self.mesh, self.strategy)
+        if budget is None:
+            return self
+        guess = tiers.guess_tiers(self.families, self.strategy, budget)
+        return dataclasses.replace(self.with_tiers(*guess), has_guessed_tiers=True)
+
+    @functools.cached_property
+    def optimizer_owners(self) -> tuple[int | None, ...]:
+        """For each array of the optimizer's state, the index of its parameter; None for scalars."""
+        indices = {path: index for index, path in enumerate(self.paths.params)}
+        return tuple(
+            next((indices[end] for end in _endings(path) if end in indices), None)
+            if math.prod(placement.shape) > 1
+            else None
+            for path, placement in zip(self.paths.opt_state, self.placements.opt_state, strict=True)
+        )
+
+    @functools.cached_property
+    def families(self) -> list[tiers.Family]:
+        """The trainable, and then the frozen parameters, each with its optimizer state."""
+        states = collections.defaultdict(list)
+        for owner, placement in zip(self.optimizer_owners, self.placements.opt_state, strict=True):
+            states[owner].append(placement)
+        trained = [tiers.Family(p, (*states[i],)) for i, p in enumerate(self.placements.params)]
+        return trained + [tiers.Family(p, is_trained=False) for p in self.placements.frozen]
+
+    @property
+    def slots(self) -> Parts[tuple[Slot, ...]]:
+        """Each array as a `Conveyor` takes it."""
+        placements = self.placements
+        return self.map(Slot)._replace(
+            params=tuple(map(Slot, placements.params, itertools.count())),
+            opt_state=tuple(map(Slot, placements.opt_state, self.optimizer_owners)),
+        )
+
+    @functools.cached_property
+    def is_offloaded(self) -> bool:
+        return any(p.tier != "device" for p in self.weights.values()) or self.streams_weights
+
+    @functools.cached_property
+    def streams_weights(self) -> bool:
+        return any(placement.copy_tier == "host" for placement in self.weights.values())
 
     @functools.cached_property
     def paths(self) -> Parts[tuple[str, ...]]:
@@ -131,6 +200,14 @@ class Layout:
     def map(self, function: Any, *parts: Parts[Any]) -> Parts[Any]:
         """`function(placement, *leaves)` for each array."""
         return jax.tree.map(function, self.placements, *parts)
+
+    def by_group(self, parts: Parts[Any]) -> dict[str, dict[str, Any]]:
+        """As checkpoints name them: by "model", "opt_state" or "counters", and then by path."""
+        named = Parts(
+            *(dict(zip(*each, strict=True)) for each in zip(self.paths, parts, strict=True))
+        )
+        model = named.params | named.frozen | named.buffers
+        return {"model": model, "opt_state": named.opt_state, "counters": named.counters}
 
     def unflatten(self, parts: Parts[Any]) -> Parts[Any]:
         return Parts(
@@ -167,6 +244,11 @@ def dotted(path: Sequence[Any]) -> str:
     return ".".join(map(str, path))
 
 
+def _endings(path: str) -> list[str]:
+    keys = path.split(".")
+    return [dotted(keys[start:]) for start in range(len(keys))]
+
+
 def _largest_dim(shape: tuple[int, ...]) -> int:
     return max(range(len(shape)), key=lambda dim: (shape[dim], dim))
 
@@ -178,8 +260,7 @@ def _place(
 
     def owners_dim(path: str, shape: tuple[int, ...]) -> int | None:
         """Optimizer state is split as the parameter is whose path ends its own."""
-        keys = path.split(".")
-        for owner in (".".join(keys[start:]) for start in range(len(keys))):
+        for owner in _endings(path):
             if owner in params and params[owner].shape == shape:
                 return tensor_dims.get(owner)
         return None

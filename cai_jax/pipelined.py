@@ -28,7 +28,6 @@ class PipelinedAccumulation(Accumulation):
     def gradients(self, loss_scale: Float[Array, ""] | float) -> tuple[Pass, Scalars]:
         sums = self._run(jnp.float32(loss_scale), training=True)
         grads, maxima = like((self.params, self.fp8_scales), sums.gradients)
-        grads = tuple(x.astype(jnp.float32) / loss_scale for x in grads)
         buffers = tuple(sums.buffers.get(i, last) for i, last in enumerate(self._last_buffers))
         return Pass(grads, buffers, maxima), summary(sums.figures)
 

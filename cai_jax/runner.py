@@ -5,70 +5,46 @@ import contextlib
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
-from jax import NamedSharding, P
 from jax.sharding import Mesh
 from jaxtyping import PyTree
 
 from cai_jax import hardware
-from cai_jax.compilation import compiler_options, keep_compiled_programs, program_bytes
+from cai_jax.compilation import keep_compiled_programs
 from cai_jax.errors import UsageError
-from cai_jax.forward import Arrays, Forward, LossFn
-from cai_jax.layout import Layout, Parts
+from cai_jax.forward import LossFn
+from cai_jax.layout import Layout
 from cai_jax.nn import fp8
-from cai_jax.nn.remat import least_recomputation
-from cai_jax.pipeline.deadlock import segments_with_permutes
-from cai_jax.pipeline.named import schedule_of
-from cai_jax.pipeline.program import Plan
-from cai_jax.pipeline.schedule import Schedule
-from cai_jax.sharding.batch import abstract_batch, count_rows, place_batch
-from cai_jax.sharding.context import StepContext
-from cai_jax.sharding.mesh import DATA, PIPELINE, standard_mesh
+from cai_jax.offloaded import without_masters
+from cai_jax.programs import Compiler, Program
+from cai_jax.sharding.batch import place_batch
+from cai_jax.sharding.mesh import standard_mesh
 from cai_jax.stages import Lowered
 from cai_jax.state import TrainState, check_strategy
 from cai_jax.strategy import Strategy
-from cai_jax.zero.placement import Placement
+from cai_jax.zero import tiers
 
 # The host reads a step's report this many steps later: the devices always have work queued, but
 # never so much that its batches fill their memory, or its collectives deadlock simulated ones.
 _REPORT_LAG = 4
-# The rest of a device's memory is for queued batches, and for gaps between the state's arrays.
-_USABLE_SHARE = 0.97
-
-
-@dataclasses.dataclass(frozen=True)
-class Program:
-    forward: Forward
-    layout: Layout  # in which it takes the state
-    strategy: Strategy  # with "auto" resolved
-    arguments: tuple[Parts[Any], tuple[Any, ...], PyTree]  # shapes and shardings
-    function: Any
-
-    def lower(self) -> jax.stages.Lowered:
-        return self.function.lower(*self.arguments)
 
 
 class Runner:
-    """Compiles `body(forward, arrays, rounded, batch)`. Training replaces the middle two."""
+    """Finds or compiles the program for a state and a batch, and calls it."""
 
     def __init__(
-        self,
-        body: Callable[..., Any],
-        mesh: Mesh,
-        strategy: Strategy,
-        loss_fn: LossFn | None,
-        training: bool,
+        self, mesh: Mesh, strategy: Strategy, loss_fn: LossFn | None, training: bool
     ) -> None:
         keep_compiled_programs()
         self.mesh, self.strategy = standard_mesh(mesh), check_strategy(strategy)
         capability = hardware.compute_capability(self.mesh.devices.flat[0])
         if strategy.precision == "fp8" and capability and capability < fp8.MIN_CAPABILITY:
             raise UsageError('precision="fp8" needs an Ada or Hopper GPU, or newer; use "bf16".')
-        self._body, self._loss_fn, self._training = body, loss_fn, training
+        self._loss_fn, self._training = loss_fn, training
         self._programs: dict[Any, Program] = {}
         self._reports: collections.deque[jax.Array] = collections.deque()
 
@@ -94,12 +70,18 @@ class Runner:
             state = _current(state)
             program = self._program(state, batch)
             _check_usable(state.arrays.params[0])
-            rounded: Arrays = ()
+            arrays, rounded = state.arrays, ()
             if self._training:
-                state = state.moved_to(program.layout) if state.layout.undecided else state
-                rounded = state.rounded or program.forward.rounded(state.arrays.params)
+                _check_fits(program)
+                if state.layout.undecided or state.layout.has_guessed_tiers:
+                    state = state.moved_to(program.layout)
+                arrays, rounded = state.arrays, state.rounded
+                rounded = rounded or program.forward.rounded(arrays.params)
+            elif state.layout.is_offloaded:
+                state.rounded = rounded = state.rounded or program.forward.rounded(arrays.params)
+                arrays = without_masters(arrays)
             batch = place_batch(batch, program.arguments[2])
-            return state.layout, program.function(state.arrays, rounded, batch)
+            return state.layout, program.function(arrays, rounded, batch)
 
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[None]:
@@ -119,7 +101,7 @@ class Runner:
         signature = structure, *((np.shape(x), getattr(x, "dtype", type(x))) for x in leaves)
         if (program := self._programs.get((state.layout, signature))) is None:
             self._check_origin(state)
-            program = self._prepare(state.layout, batch)
+            program = Compiler(state.layout, batch, self._loss_fn, self._training).choose()
             for layout in (state.layout, program.layout):
                 self._programs[layout, signature] = program
         return program
@@ -138,85 +120,6 @@ class Runner:
             raise UsageError(
                 f"The state was made for another strategy ({'; '.join(differences)}); {fix}"
             )
-
-    def _prepare(self, stored: Layout, batch: PyTree) -> Program:
-        strategy, plan = self.strategy, None
-        if (stages := self.mesh.shape[PIPELINE]) > 1 or not isinstance(
-            strategy.pipeline_schedule, str
-        ):
-            schedule = schedule_of(strategy, stages, count_rows(batch) // self.mesh.shape[DATA])
-            strategy, plan = strategy.replace(microbatches=schedule.microbatches), Plan(schedule)
-        batch = abstract_batch(batch, self.mesh, strategy.microbatches or 1)
-        layout = Forward(stored, self._loss_fn, self._training).decided_layout(batch)
-        forward = Forward(layout, self._loss_fn, self._training, plan)
-        depth = _blocks_per_part(forward, plan.schedule) if plan else forward.depth
-        # Evaluation returns no state, so it has to take the arrays where they are.
-        jit = functools.cache(
-            functools.partial(self._safe_jit, forward, layout if self._training else stored, batch)
-        )
-        if strategy.remat in ("selective", "full") and not forward.depth:
-            raise UsageError(
-                f'remat="{strategy.remat}" recomputes a cai.Stack\'s blocks, and this model has '
-                'none; put its layers in one, or use remat="auto".'
-            )
-        if strategy.remat != "auto":
-            return jit(strategy)
-        devices = [d for d in self.mesh.devices.flat if d.process_index == jax.process_index()]
-        limit = hardware.memory_limit(devices[0])
-        if not (self._training and forward.depth and limit):
-            return jit(strategy.replace(remat="none"))
-
-        def excess(candidate: Strategy) -> int:
-            compiled = jit(candidate).lower().compile()  # the call reuses it
-            return program_bytes(compiled) - int(limit * _USABLE_SHARE)
-
-        return jit(least_recomputation(strategy, depth, excess))
-
-    def _safe_jit(self, forward: Forward, *arguments: Any) -> Program:
-        """Only the compiled program shows which of a pipeline's branches would deadlock."""
-        program, plan = self._jit(forward, *arguments), forward.plan
-        if not plan or plan.schedule.stages == self.mesh.size:
-            return program
-        unsafe = segments_with_permutes(program.lower().compile().as_text())
-        if unsafe <= plan.masked:
-            return program
-        plan = dataclasses.replace(plan, masked=plan.masked | unsafe)
-        return self._safe_jit(dataclasses.replace(forward, plan=plan), *arguments)
-
-    def _jit(self, forward: Forward, layout: Layout, batch: PyTree, strategy: Strategy) -> Program:
-        context, placements = StepContext(self.mesh, strategy), layout.placements.params
-
-        def step(arrays: Parts[Arrays], rounded: Arrays, batch: PyTree) -> Any:
-            with context.active():
-                rounded = tuple(map(Placement.unpad, placements, rounded))
-                return self._body(forward, layout.map(Placement.unpad, arrays), rounded, batch)
-
-        step.__name__ = self._body.__name__
-        arrays = layout.map(lambda placement: placement.stored)
-        shapes = jax.eval_shape(forward.rounded, arrays.params) if self._training else ()
-        rounded = tuple(
-            x.update(dtype=y.dtype) for x, y in zip(arrays.params, shapes, strict=False)
-        )
-        shardings = jax.tree.map(lambda leaf: leaf.sharding, (arrays, rounded, batch))
-        whole = NamedSharding(self.mesh, P())
-        function = jax.jit(
-            step,
-            in_shardings=shardings,
-            out_shardings=(*shardings[:2], whole, whole) if self._training else whole,
-            donate_argnums=(0, 1) if self._training else (),
-            compiler_options=compiler_options(self.mesh, strategy),
-        )
-        return Program(forward, layout, strategy, (arrays, rounded, batch), function)
-
-
-def _blocks_per_part(forward: Forward, schedule: Schedule) -> int:
-    blocks, parts = forward.pipelined_depth, schedule.stages * schedule.chunks
-    if blocks < parts:
-        raise UsageError(
-            f"A Stack of {blocks} blocks cannot fill pipeline={schedule.stages} x pipeline_chunks="
-            f"{schedule.chunks}; lower them, so that their product is at most {blocks}."
-        )
-    return -(-blocks // parts)
 
 
 def _current(state: Any) -> TrainState:
@@ -248,6 +151,15 @@ def _with_advice(strategy: Strategy) -> Iterator[None]:
                 'keeps its types. Cast the input or carry to the weights\' dtype, or use "fp32".'
             )
         raise
+
+
+def _check_fits(program: Program) -> None:
+    """An offloaded step that ran out of memory halfway would lose the state."""
+    layout = program.layout
+    if not layout.is_offloaded or not (budget := tiers.device_budget(layout.mesh, layout.strategy)):
+        return
+    if program.bytes > budget:
+        raise tiers.too_large_for_device("step", program.bytes, budget, program.strategy)
 
 
 def _check_usable(array: Any) -> None:

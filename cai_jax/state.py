@@ -20,7 +20,9 @@ from cai_jax.errors import UsageError
 from cai_jax.layout import Counters, Layout, Parts, named_leaves
 from cai_jax.sharding.mesh import standard_mesh
 from cai_jax.strategy import Strategy
+from cai_jax.zero.conveyor import Conveyor
 from cai_jax.zero.placement import Placement
+from cai_jax.zero.tiers import claim_room
 
 _MODEL_PARTS = Parts._fields[:3]
 
@@ -95,12 +97,7 @@ class TrainState:
 
     def to_leaves(self) -> dict[str, dict[str, Any]]:
         """Every array by group and dotted path, in a form that no mesh or strategy shows in."""
-        views = self.layout.map(Placement.view, self.current().arrays)
-        parts = Parts(
-            *(dict(zip(*part, strict=True)) for part in zip(self.layout.paths, views, strict=True))
-        )
-        model = parts.params | parts.frozen | parts.buffers
-        return {"model": model, "opt_state": parts.opt_state, "counters": parts.counters}
+        return self.layout.by_group(self.layout.map(Placement.view, self.current().arrays))
 
     def from_leaves(self, leaves: Mapping[str, Mapping[str, Any]]) -> Self:
         """A state laid out as this one, which takes over the arrays that `to_leaves` gave."""
@@ -113,9 +110,13 @@ class TrainState:
 
     def moved_to(self, layout: Layout) -> Self:
         """The same values in another layout. Each array that has to move is freed as it does."""
-        return type(self)(
-            layout, layout.map(Placement.take_over, self.arrays, self.layout.placements)
-        )
+        claim_room(layout.families, layout.strategy, since=self.layout.families)
+        arrays = list(itertools.chain(*self.arrays))
+        old, new = (list(itertools.chain(*each.placements)) for each in (self.layout, layout))
+        # Those that leave the devices go first, to make room.
+        for index in sorted(range(len(arrays)), key=lambda index: new[index].tier == "device"):
+            arrays[index] = new[index].take_over(arrays[index], old[index])
+        return self.tree_unflatten(layout, arrays)
 
     def _show(self, part: str) -> list[Any]:
         views = list(
@@ -183,10 +184,16 @@ def create_state(
         opt_state = map(Placement.pad, placements.opt_state, jax.tree.leaves(optimizer.init(tree)))
         return tuple(opt_state), tuple(jax.tree.leaves(layout.initial_counters()))
 
+    claim_room(layout.families, strategy)
+    run: Callable[..., Any]
     with jax.set_mesh(layout.mesh):
+        if layout.is_offloaded:
+            slots = layout.slots
+            run = Conveyor(initialize, layout.mesh, slots[:1], lambda _: slots[3:], donates=False)
+        else:
+            run = jax.jit(initialize, out_shardings=tuple(layout.map(lambda p: p.sharding)[3:]))
         model = blueprint.build(list(itertools.chain(*placements[:3])))
-        shardings = tuple(layout.map(lambda placement: placement.stored.sharding)[3:])
-        rest = jax.jit(initialize, out_shardings=shardings)(tuple(model[: len(placements.params)]))
+        rest = run(tuple(model[: len(placements.params)]))
     return TrainState.tree_unflatten(layout, itertools.chain(model, *rest))
 
 

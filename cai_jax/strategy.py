@@ -2,9 +2,11 @@
 
 import dataclasses
 import math
+import os
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal, Self, get_args, get_origin
 
 from cai_jax.errors import UsageError
@@ -18,8 +20,6 @@ _DEFAULT_ONLY = (
     "tensor_mode",
     "tensor_depth",
     "sequence_mode",
-    "offload",
-    "offload_dir",
 )
 
 
@@ -96,8 +96,15 @@ class Strategy:
         pipeline_chunks: How many parts of the model each stage holds: by default 2 if interleaved.
         remat: What each block of a `Stack` keeps for the backward pass: everything ("none"), matmul
             and attention outputs ("selective"), its input ("full"), or the most that fits ("auto").
+            "offload" keeps only its input too, and on the host.
         remat_share: The share of a Stack's blocks, from the first, that "selective" or "full"
             applies to. The others take the next lighter setting.
+        offload: What rests in the host's memory: master weights and optimizer state ("optimizer");
+            also the compute copies and gradients ("all"); or whatever does not fit ("auto").
+        offload_dir: A folder for offloaded optimizer state, which then rests on its disk.
+        disk_share: How much of that does. By default all, but under "auto" what the host has no
+            room for.
+        memory_budget_gib: The most that a step may take of each GPU, for the two "auto" settings.
         xla_options: Compiler options for the step, over our defaults. `XLA_FLAGS` wins over both.
         sharding_rules: Regular expressions, searched in dotted parameter paths, to partition specs
             over "tensor". The first match wins, over annotated and inferred specs alike.
@@ -108,7 +115,7 @@ class Strategy:
     zero: Literal[0, 1, 2, 3] = 1
     precision: Literal["bf16", "fp32", "fp16", "fp8"] = "bf16"
     microbatches: int | None = None
-    remat: Literal["auto", "none", "selective", "full"] = "auto"
+    remat: Literal["auto", "none", "selective", "full", "offload"] = "auto"
     sharding_rules: Mapping[str, Any] | ShardingRules = ()
     remat_share: float = 1.0
     xla_options: Mapping[str, Any] | tuple[tuple[str, Any], ...] = ()
@@ -120,8 +127,10 @@ class Strategy:
     tensor_mode: str = "1d"
     tensor_depth: int = 1
     sequence_mode: str = "ring"
-    offload: str = "none"
+    offload: Literal["none", "optimizer", "all", "auto"] = "none"
     offload_dir: str | None = None
+    disk_share: float | None = None
+    memory_budget_gib: float | None = None
 
     def __post_init__(self) -> None:
         for name in _DEFAULT_ONLY:
@@ -130,11 +139,30 @@ class Strategy:
         _check_fields(self)
         if self.precision != "fp16" and self.loss_scale != LossScale():
             raise UsageError('loss_scale has an effect only with precision="fp16"; set both.')
-        if self.remat_share > 1 or (self.remat_share < 1 and self.remat in ("auto", "none")):
+        if self.remat_share > 1 or (
+            self.remat_share < 1 and self.remat in ("auto", "none", "offload")
+        ):
             raise UsageError('remat_share is at most 1, and needs remat="selective" or "full".')
+        self._check_offload()
         object.__setattr__(self, "pipeline_schedule", _frozen_schedule(self.pipeline_schedule))
         object.__setattr__(self, "xla_options", _frozen_options(self.xla_options))
         object.__setattr__(self, "sharding_rules", _frozen_rules(self.sharding_rules))
+
+    @property
+    def streams_blocks(self) -> bool:
+        """Whether the passes move weights or activations between the host and the devices."""
+        return self.offload == "all" or self.remat == "offload"
+
+    def _check_offload(self) -> None:
+        if self.offload_dir is not None:
+            if not isinstance(self.offload_dir, str | os.PathLike) or not str(self.offload_dir):
+                raise UsageError(f"offload_dir={self.offload_dir!r} must be the path of a folder.")
+            if self.offload == "none":
+                raise UsageError('offload_dir needs offload="optimizer", "all" or "auto"; set one.')
+            folder = Path(self.offload_dir).expanduser().absolute()
+            object.__setattr__(self, "offload_dir", str(folder))
+        if self.disk_share is not None and (self.disk_share > 1 or self.offload_dir is None):
+            raise UsageError("disk_share is at most 1, and needs an offload_dir.")
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
@@ -185,7 +213,7 @@ def _check_fields(settings: Any) -> None:
             wanted = "one of " + ", ".join(map(repr, get_args(kind)))
         elif kind is int or (kind == int | None and value is not None):
             valid, wanted = type(value) is int and value > 0, "a whole number of at least 1"
-        elif kind is float:
+        elif kind is float or (kind == float | None and value is not None):
             valid = type(value) in (int, float) and 0 < value < math.inf
             wanted = "a positive number"
         elif isinstance(kind, type) and dataclasses.is_dataclass(kind):

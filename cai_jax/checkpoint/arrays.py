@@ -14,16 +14,14 @@ def is_key(leaf: Any) -> bool:
     return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def without_keys(leaves: Mapping[str, Any]) -> dict[str, Any]:
+def without_keys(shapes: Mapping[str, Any]) -> dict[str, Any]:
     """Random keys become their uint32 data, which is all that a file holds of them."""
 
-    def key_data(key: Any) -> Any:
-        if isinstance(key, jax.Array):
-            return jax.random.key_data(key)
+    def key_data(key: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         data = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(key.shape, key.dtype))
         return jax.ShapeDtypeStruct(data.shape, data.dtype, sharding=key.sharding)
 
-    return {path: key_data(leaf) if is_key(leaf) else leaf for path, leaf in leaves.items()}
+    return {path: key_data(leaf) if is_key(leaf) else leaf for path, leaf in shapes.items()}
 
 
 def without_empty(groups: Groups) -> Groups:
@@ -35,10 +33,10 @@ def without_empty(groups: Groups) -> Groups:
     return {group: leaves for group, leaves in filled.items() if leaves}
 
 
-def checksums(groups: Groups) -> dict[str, dict[str, int]]:
-    """Orbax loads changed bytes without noticing. These are the same under any sharding."""
-    # One at a time: simulated devices deadlock when dozens of collectives are queued.
-    return jax.tree.map(lambda array: int(_checksum(array)), groups)
+def checksum(array: Array) -> int:
+    """Orbax loads changed bytes without noticing. This is the same under any sharding."""
+    # Waits for it: simulated devices deadlock when dozens of collectives are queued.
+    return int(_checksum(array))
 
 
 @jax.jit

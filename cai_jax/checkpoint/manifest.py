@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from cai_jax.checkpoint.arrays import Groups, checksums
+from cai_jax.checkpoint.arrays import Groups, checksum
 from cai_jax.checkpoint.folders import MANIFEST
 from cai_jax.errors import UsageError
 
@@ -22,12 +22,13 @@ class Manifest:
 
     @classmethod
     def describe(cls, groups: Groups, precision: str, metadata: Mapping[str, Any]) -> Self:
-        sums = checksums(groups)
+        """From `Resting` arrays, which visit the devices one at a time."""
+
+        def entry(array: Any) -> dict[str, Any]:
+            return {"shape": [*array.shape], "dtype": array.dtype.name, "checksum": checksum(array)}
+
         arrays = {
-            group: {
-                path: {"shape": list(x.shape), "dtype": x.dtype.name, "checksum": sums[group][path]}
-                for path, x in leaves.items()
-            }
+            group: {path: entry(each.on_devices()) for path, each in leaves.items()}
             for group, leaves in groups.items()
         }
         return cls(precision, arrays, dict(metadata))

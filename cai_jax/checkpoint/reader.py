@@ -8,12 +8,14 @@ import jax
 import jax.numpy as jnp
 import orbax.checkpoint as ocp
 
-from cai_jax.checkpoint.arrays import Groups, checksums, is_key, without_empty, without_keys
+from cai_jax.checkpoint.arrays import Groups, checksum, is_key, without_empty, without_keys
 from cai_jax.checkpoint.folders import Folder, find_checkpoint
 from cai_jax.checkpoint.manifest import Manifest, damaged, read_manifest
+from cai_jax.checkpoint.portions import portions
 from cai_jax.errors import UsageError
 from cai_jax.layout import named_leaves
 from cai_jax.state import TrainState
+from cai_jax.zero.tiers import claim_room
 
 _OWNERS = {"model": "model", "opt_state": "optimizer", "counters": "kind of training state"}
 _MOST_NAMES = 5
@@ -31,14 +33,14 @@ def restore(folder: Folder, like: TrainState, step: int | None = None) -> TrainS
     manifest = read_manifest(checkpoint)
     wanted = _wanted(like, _OWNERS)
     if manifest.precision == like.strategy.precision:
-        return like.abstract().from_leaves(_read(checkpoint, manifest, wanted))
+        return like.abstract().from_leaves(_read(checkpoint, manifest, wanted, like))
     # Scales belong to their precision, so only the step carries over.
     whole = wanted["counters"]["step"].sharding
     wanted["counters"] = {
         path: jax.ShapeDtypeStruct(tuple(saved["shape"]), jnp.dtype(saved["dtype"]), sharding=whole)
         for path, saved in manifest.arrays["counters"].items()
     }
-    leaves = _read(checkpoint, manifest, wanted)
+    leaves = _read(checkpoint, manifest, wanted, like)
     counters = like.layout.initial_counters()._replace(step=leaves["counters"]["step"])
     leaves["counters"] = named_leaves(counters)
     return like.abstract().from_leaves(leaves)
@@ -47,7 +49,7 @@ def restore(folder: Folder, like: TrainState, step: int | None = None) -> TrainS
 def restore_model(folder: Folder, like: TrainState, step: int | None = None) -> Any:
     """The saved model alone. The optimizer's state is neither read nor compared."""
     checkpoint = find_checkpoint(folder, step)
-    leaves = _read(checkpoint, read_manifest(checkpoint), _wanted(like, ["model"]))
+    leaves = _read(checkpoint, read_manifest(checkpoint), _wanted(like, ["model"]), like)
     return like.abstract().from_leaves(leaves).model
 
 
@@ -60,29 +62,35 @@ def _wanted(like: TrainState, groups: Collection[str]) -> Groups:
     return {k: v for k, v in like.abstract().to_leaves().items() if k in groups}
 
 
-def _read(checkpoint: Path, manifest: Manifest, wanted: Groups) -> Groups:
+def _read(checkpoint: Path, manifest: Manifest, wanted: Groups, like: TrainState) -> Groups:
+    layout = like.layout
     targets = {
         group: _targets(checkpoint, group, manifest.arrays[group], without_keys(leaves))
         for group, leaves in wanted.items()
     }
-    stored = {
-        group: _load(checkpoint, group, leaves) for group, leaves in without_empty(targets).items()
-    }
-    for group, sums in checksums(stored).items():
-        for path, checksum in sums.items():
-            if checksum != manifest.arrays[group][path]["checksum"]:
-                raise damaged(checkpoint, f"{group}.{path} fails its checksum")
+    claim_room(layout.families, layout.strategy)
+    placements = layout.by_group(layout.placements)
 
-    def revive(group: str, path: str, leaf: Any) -> Any:
-        if not leaf.size:
-            return jnp.zeros(leaf.shape, leaf.dtype)
-        array = stored[group][path]
-        return jax.random.wrap_key_data(array, dtype=leaf.dtype) if is_key(leaf) else array
+    def revive(group: str, path: str, array: jax.Array) -> Any:
+        if checksum(array) != manifest.arrays[group][path]["checksum"]:
+            raise damaged(checkpoint, f"{group}.{path} fails its checksum")
+        if is_key(leaf := wanted[group][path]):
+            return jax.random.wrap_key_data(array, dtype=leaf.dtype)
+        placement = placements[group].get(path)
+        is_parked = placement and placement.tier != "device"
+        return placement.view(placement.store(array)) if is_parked else array
 
-    return {
-        group: {path: revive(group, path, leaf) for path, leaf in leaves.items()}
-        for group, leaves in wanted.items()
+    leaves = {
+        group: {path: jnp.zeros(x.shape, x.dtype) for path, x in shapes.items() if not x.size}
+        for group, shapes in wanted.items()
     }
+    for group, shapes in without_empty(targets).items():
+        paths, is_resting = list(shapes), layout.is_offloaded and group != "counters"
+        whole = [list(range(len(paths)))]
+        for portion in portions([placements[group][p] for p in paths]) if is_resting else whole:
+            arrays = _load(checkpoint, group, {paths[i]: shapes[paths[i]] for i in portion})
+            leaves[group] |= {path: revive(group, path, arrays.pop(path)) for path in list(arrays)}
+    return leaves
 
 
 def _targets(
@@ -110,8 +118,10 @@ def _targets(
 
 def _load(checkpoint: Path, group: str, targets: dict[str, Any]) -> dict[str, jax.Array]:
     try:
-        with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as checkpointer:
-            return checkpointer.restore(checkpoint / group, args=ocp.args.StandardRestore(targets))
+        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
+            how = ocp.checkpoint_utils.construct_restore_args(targets)
+            args = ocp.args.PyTreeRestore(targets, how, partial_restore=True)
+            return checkpointer.restore(checkpoint / group, args=args)
     except (PermissionError, MemoryError, jax.errors.JaxRuntimeError):
         raise
     except Exception as error:  # Orbax and TensorStore raise every kind, plain Exception included

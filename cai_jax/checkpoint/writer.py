@@ -11,7 +11,7 @@ from typing import Any, Self
 import jax
 import orbax.checkpoint as ocp
 
-from cai_jax.checkpoint.arrays import without_empty, without_keys
+from cai_jax.checkpoint.arrays import without_empty
 from cai_jax.checkpoint.folders import (
     MANIFEST,
     STEP_PREFIX,
@@ -20,6 +20,7 @@ from cai_jax.checkpoint.folders import (
     local_folder,
 )
 from cai_jax.checkpoint.manifest import Manifest
+from cai_jax.checkpoint.portions import Resting, resting_tree_handler
 from cai_jax.errors import CaiError, UsageError
 from cai_jax.state import TrainState
 
@@ -54,12 +55,18 @@ class Writer:
                 # Orbax renames and prunes after this callback, so only once the files are durable.
                 async_options=ocp.AsyncOptions(post_finalization_callback=self._sync_unfinished),
             )
-            self._manager = ocp.CheckpointManager(self.folder, options=options)
+            handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
+            handlers.add(None, ocp.args.JsonSave, ocp.JsonCheckpointHandler())
+            handlers.add(None, ocp.args.StandardSave, ocp.StandardCheckpointHandler())
+            handlers.add(None, ocp.args.PyTreeSave, resting_tree_handler())
+            self._manager = ocp.CheckpointManager(
+                self.folder, options=options, handler_registry=handlers
+            )
             resources.callback(self._manager.close)
             self._resources = resources.pop_all()
 
     def save(self, state: TrainState, step: int, metadata: Mapping[str, Any] | None = None) -> Path:
-        """Returns once the arrays are on the host, so that a step may donate them."""
+        """Returns once the arrays are on the host, or written if they are offloaded."""
         _check_has_values(state)
         self.wait()
         if (newest := max(list_checkpoints(self.folder), default=-1)) >= step:
@@ -67,10 +74,15 @@ class Writer:
                 f"{self.folder} already holds step {newest}, so step {step} would overwrite it or "
                 "never be the newest; save to another folder."
             )
-        groups = {group: without_keys(leaves) for group, leaves in state.to_leaves().items()}
-        manifest = Manifest.describe(groups, state.strategy.precision, metadata or {})
+        state = state.current()
+        layout = state.layout
+        resting = layout.by_group(layout.map(Resting, state.arrays))
+        manifest = Manifest.describe(resting, state.strategy.precision, metadata or {})
         items: dict[str, Any] = {
-            group: ocp.args.StandardSave(leaves) for group, leaves in without_empty(groups).items()
+            group: ocp.args.PyTreeSave(leaves)
+            if layout.is_offloaded
+            else ocp.args.StandardSave({path: x.on_devices() for path, x in leaves.items()})
+            for group, leaves in without_empty(resting).items()
         }
         items[MANIFEST] = ocp.args.JsonSave(manifest.to_json())
         with self._explained_errors():
@@ -139,7 +151,7 @@ def _sync(path: Path) -> None:
 def _check_has_values(state: Any) -> None:
     if not isinstance(state, TrainState):
         raise UsageError(f"Save the state from cai.create_state, not a {type(state).__name__}.")
-    if any(not isinstance(x, jax.Array) or x.is_deleted() for x in jax.tree.leaves(state)):
+    if any(isinstance(x, jax.ShapeDtypeStruct) or x.is_deleted() for x in jax.tree.leaves(state)):
         raise UsageError(
             "This state has no values: it is abstract, or a step has taken over its memory. Save "
             "the state that the last step returned."

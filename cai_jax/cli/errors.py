@@ -32,6 +32,6 @@ def explain(error: Exception) -> str | None:
         detail = str(error).partition("RESOURCE_EXHAUSTED:")[2].strip().partition("\n")[0]
         return (
             f"The devices ran out of memory ({detail.rstrip('.')}). Lower -b or -l, or use "
-            "--microbatches, -g, -p fsdp, --tp or --pp."
+            "--microbatches, -g, -p fsdp, --tp, --pp or --offload auto."
         )
     return None

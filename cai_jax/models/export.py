@@ -152,6 +152,7 @@ def _assemble(name: str, tensor: StoredTensor, dtype: np.dtype) -> np.ndarray:
 
 def _on_host(array: Any) -> np.ndarray:
     if isinstance(array, jax.Array) and not array.is_fully_addressable:
+        array = jax.device_put(array, array.sharding.with_memory_kind("device"))
         return multihost_utils.process_allgather(array, tiled=True)
     # An array keeps its host copy for as long as it lives, so a short-lived twin is converted.
     return np.asarray(jax.device_put(array, may_alias=False))

@@ -42,6 +42,7 @@ _POLICIES = {
     "none": _all_but_gathered_weights,
     "selective": _expensive,
     "full": jax.checkpoint_policies.nothing_saveable,
+    "offload": jax.checkpoint_policies.nothing_saveable,
 }
 
 
@@ -54,8 +55,12 @@ def remat_of_block(strategy: Strategy, index: int, count: int) -> str:
     return strategy.remat if is_in_share else _NEXT_LIGHTER[strategy.remat]
 
 
-def with_recomputation(block: Callable[..., Any], remat: str, zero: int) -> Callable[..., Any]:
-    return block if remat == "none" and zero < 3 else jax.checkpoint(block, policy=_POLICIES[remat])
+def with_recomputation(
+    block: Callable[..., Any], remat: str, keeps_weights: bool
+) -> Callable[..., Any]:
+    """Without `keeps_weights`, the backward pass gathers or fetches them again."""
+    is_plain = remat == "none" and keeps_weights
+    return block if is_plain else jax.checkpoint(block, policy=_POLICIES[remat])
 
 
 def least_recomputation(

@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import functools
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -17,9 +17,11 @@ from cai_jax.errors import UsageError
 from cai_jax.nn.remat import remat_of_block, with_recomputation
 from cai_jax.sharding.activations import split_sequence
 from cai_jax.sharding.context import current_step
+from cai_jax.strategy import Strategy
 from cai_jax.zero.gather import gather_deferred, release_weights
 
-PIPELINED_BLOCK = "pipelined_block"  # the name of the calls at which a pipeline cuts
+# The names of blocks' calls in a traced program: where it is streamed, and where a pipeline cuts.
+BLOCK, PIPELINED_BLOCK = "stacked_block", "pipelined_block"
 
 _IMMUTABLE = (bool, int, float, str, enum.Enum, type, np.dtype)
 
@@ -50,7 +52,7 @@ class Stack(nnx.List):
         if step and self.is_cut:  # the pipeline recomputes and gathers, once it has dealt them out
             for block in self.flattened():
                 with jax.named_scope("block"):
-                    x = _run_block(None, step.strategy.zero, {}, block, x, args, kwargs)
+                    x = _run_block(None, step.strategy, {}, block, x, args, kwargs)
             return x
         released: dict[int, jax.Array] = {}
         for index, block in enumerate(blocks):
@@ -58,9 +60,11 @@ class Stack(nnx.List):
                 if step is None or isinstance(block, Stack):
                     x = block(x, *args, **kwargs)
                     continue
-                weights, (x, released) = released, release_weights(x, blocks[index + 1 : index + 2])
+                # Streaming from the host paces the blocks by itself.
+                following = [] if step.strategy.streams_blocks else blocks[index + 1 : index + 2]
+                weights, (x, released) = released, release_weights(x, following)
                 remat = remat_of_block(step.strategy, index, len(blocks))
-                x = _run_block(remat, step.strategy.zero, weights, block, x, args, kwargs)
+                x = _run_block(remat, step.strategy, weights, block, x, args, kwargs)
         return x
 
     def flattened(self) -> list[Any]:
@@ -75,12 +79,15 @@ class _Call:
 
     remat: str | None  # None in a pipeline
     zero: int
+    keeps_weights: bool
     graphdef: nnx.GraphDef
     structure: Any
     constants: tuple[tuple[int, type, Any], ...]  # typed, since 1 == 1.0 == True
 
 
-def _run_block(remat: str | None, zero: int, weights: dict[int, jax.Array], *call: Any) -> PyTree:
+def _run_block(
+    remat: str | None, strategy: Strategy, weights: dict[int, jax.Array], *call: Any
+) -> PyTree:
     leaves, structure = jax.tree.flatten(call, is_leaf=_is_node)
     nodes = {i: leaf for i, leaf in enumerate(leaves) if _is_node(leaf)}
     arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array | np.ndarray)}
@@ -89,14 +96,11 @@ def _run_block(remat: str | None, zero: int, weights: dict[int, jax.Array], *cal
     variables = jax.tree.map(lambda array: weights.get(id(array), array), variables)
     # Any other object could change between two blocks and still compare equal.
     can_share = all(isinstance(value, _IMMUTABLE) for *_, value in constants)
-    description = _Call(remat, zero, graphdef, structure, constants)
-    run: Callable[..., Any]
-    if can_share:
-        run = functools.partial(_shared_trace if remat else _shared_pipelined_trace, description)
-    else:
-        run = functools.partial(_trace, description)
-        run = run if remat else jax.jit(_named_for_the_cut(run))
-    output, changed = run(variables, arrays)
+    keeps_weights = strategy.zero < 3 and strategy.offload != "all"
+    description = _Call(remat, strategy.zero, keeps_weights, graphdef, structure, constants)
+    name = BLOCK if remat else PIPELINED_BLOCK
+    run = _shared_trace(name) if can_share else _own_trace(name, description)
+    output, changed = run(description if can_share else None, variables, arrays)
     nnx.update(nodes, changed)
     return output
 
@@ -122,20 +126,23 @@ def _trace(call: _Call, variables: nnx.State, arrays: dict[int, Any]) -> tuple[P
 
         return output, nnx.state(nodes, has_changed)
 
-    run = with_recomputation(pure, call.remat, call.zero) if call.remat else pure
+    run = with_recomputation(pure, call.remat, call.keeps_weights) if call.remat else pure
     return run(variables, arrays)
 
 
-def _named_for_the_cut(function: Callable[..., Any]) -> Any:
-    def call(*arguments: Any) -> Any:
-        return function(*arguments)
+def _own_trace(name: str, call: _Call | None) -> Any:
+    """`_trace` under a name. It takes `call` from here, or else as a key to JAX's cache."""
 
-    call.__name__ = PIPELINED_BLOCK
-    return call
+    def trace(key: _Call, *arguments: Any) -> Any:
+        return _trace(call or key, *arguments)
+
+    trace.__name__ = name
+    return jax.jit(trace, static_argnums=0)
 
 
-_shared_trace = jax.jit(_trace, static_argnums=0)
-_shared_pipelined_trace = jax.jit(_named_for_the_cut(_trace), static_argnums=0)
+@functools.cache
+def _shared_trace(name: str) -> Any:
+    return _own_trace(name, None)
 
 
 def pipelined_stack(model: nnx.Module) -> Stack:

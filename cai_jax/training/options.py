@@ -51,14 +51,20 @@ class StepOptions(DeviceOptions):
     strategy: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     # Shorthands. Reading them fills in the fields above, and leaves these at their defaults.
-    plugin: str | None = option(None, "ddp, zero1, zero2, fsdp or hybrid_parallel.", "-p")
+    plugin: str | None = option(
+        None, "ddp, zero1, zero2, fsdp, zero2_cpu, gemini, gemini_auto or hybrid_parallel.", "-p"
+    )
     zero: int | None = option(None, "The ZeRO stage, 0 to 3 (default: 1).")
     microbatches: int | None = option(None, "Accumulate over slices of each batch.", least=1)
     pipeline_schedule: str | None = option(
         None, "1f1b (default), gpipe, interleaved or zero_bubble."
     )
     pipeline_chunks: int | None = option(None, "Parts of the model on each stage.", least=1)
-    remat: str | None = option(None, "What to recompute: auto (default), none, selective or full.")
+    remat: str | None = option(
+        None, "What to recompute: auto (default), none, selective, full or offload."
+    )
+    offload: str | None = option(None, "What rests on the host: none, optimizer, all or auto.")
+    offload_dir: str | None = option(None, "A folder for offloaded optimizer state.", metavar="DIR")
     gradient_checkpoint: bool | None = option(None, "The same as --remat full.", "-g")
     mixed_precision: str | None = option(
         None, "bf16, fp8, fp16 or fp32 (default: bf16, but training on CPUs is in fp32).", "-x"

@@ -69,12 +69,13 @@ def rows_per_step(options: StepOptions, mesh: Mesh) -> int:
 def describe_layout(mesh: Mesh, strategy: Strategy) -> str:
     axes = " x ".join(f"{axis} {n}" for axis, n in mesh.shape.items() if n > 1 or axis == DATA)
     microbatches = f", {strategy.microbatches} microbatches" if strategy.microbatches else ""
+    offload = f", offload {strategy.offload}" * (strategy.offload != "none")
     if (stages := mesh.shape[PIPELINE]) > 1 and strategy.microbatches:
         idle = schedule_of(strategy, stages, strategy.microbatches).idle_share()
         microbatches += f", stages idle {idle:.0%} of the time"
     return (
         f"{describe_devices(list(mesh.devices.flat))}, {axes}, ZeRO-{strategy.zero}, "
-        f"{strategy.precision}, remat {describe_remat(strategy)}{microbatches}"
+        f"{strategy.precision}, remat {describe_remat(strategy)}{offload}{microbatches}"
     )
 
 

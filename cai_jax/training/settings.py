@@ -20,15 +20,19 @@ _PLUGINS: dict[str, Settings] = {
     "zero1": {"zero": 1, **_DATA_ONLY},
     "zero2": {"zero": 2, **_DATA_ONLY},
     "fsdp": {"zero": 3, **_DATA_ONLY},
+    "zero2_cpu": {"zero": 2, "offload": "optimizer", **_DATA_ONLY},
+    "gemini": {"zero": 3, "offload": "optimizer", "pp": 1},
+    "gemini_auto": {"zero": 3, "offload": "auto", "pp": 1},
     "hybrid_parallel": {},
 }
-_OFFLOADING_PLUGINS = ("zero2_cpu", "gemini", "gemini_auto")
 _STRATEGY_FIELDS = {
     "zero": "zero",
     "microbatches": "microbatches",
     "pipeline_schedule": "pipeline_schedule",
     "pipeline_chunks": "pipeline_chunks",
     "remat": "remat",
+    "offload": "offload",
+    "offload_dir": "offload_dir",
     "mixed_precision": "precision",
 }
 _RUN_LENGTH = {"steps", "num_epochs"}
@@ -126,8 +130,7 @@ def _without_shorthands(settings: Settings) -> Settings:
         imply("remat", "full" if recompute else "none", "--gradient_checkpoint")
     if (plugin := settings.pop("plugin", None)) is not None:
         if plugin not in _PLUGINS:
-            problem = "not implemented" if plugin in _OFFLOADING_PLUGINS else "unknown"
-            raise UsageError(f"The plugin {plugin} is {problem}; use {', '.join(_PLUGINS)}.")
+            raise UsageError(f"The plugin {plugin} is unknown; use {', '.join(_PLUGINS)}.")
         for name, value in _PLUGINS[plugin].items():
             imply(name, value, f"--plugin {plugin}")
     return settings | ({"strategy": strategy} if strategy else {})

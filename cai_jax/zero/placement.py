@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,13 @@ from jax import NamedSharding, P
 from jax.sharding import Mesh
 from jaxtyping import Array
 
+from cai_jax.hardware import is_virtual
 from cai_jax.sharding.mesh import PIPELINE, TENSOR
+from cai_jax.zero.disk import DiskArray
+
+type Tier = Literal["device", "host", "disk"]
+
+_PINNED = "pinned_host"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +31,8 @@ class Placement:
 
     Attributes:
         rest_dim: The dimension that `rest_axes` split while nothing computes with the array.
+        tier: Where it rests between steps. `folder` is the disk tier's.
+        copy_tier: Where a weight's compute copy and gradient lie.
     """
 
     mesh: Mesh
@@ -33,6 +41,20 @@ class Placement:
     tensor_dim: int | None = None
     rest_dim: int | None = None
     rest_axes: tuple[str, ...] = ()
+    tier: Tier = "device"
+    copy_tier: Tier = "device"
+    folder: str | None = None
+
+    def moved(self, tier: Tier, folder: str | None = None) -> Self:
+        return dataclasses.replace(self, tier=tier, folder=folder)
+
+    @functools.cached_property
+    def on_device(self) -> Self:
+        return dataclasses.replace(self, tier="device", copy_tier="device", folder=None)
+
+    def working(self, dtype: Any) -> Self:
+        """Of a weight's compute copy, or its gradient."""
+        return dataclasses.replace(self.on_device, dtype=jnp.dtype(dtype), tier=self.copy_tier)
 
     def split_at_rest(self, axes: Sequence[str]) -> Self:
         """ZeRO: also split the first of the dimensions that need the least padding."""
@@ -73,8 +95,24 @@ class Placement:
         return self.stored_shape != self.shape
 
     @functools.cached_property
+    def bytes(self) -> int:
+        """Of one device's shard."""
+        return math.prod(self.sharding.shard_shape(self.stored_shape)) * self.dtype.itemsize
+
+    @functools.cached_property
+    def sharding(self) -> NamedSharding:
+        """Of the stored array while it is on the devices."""
+        return NamedSharding(self.mesh, self.stored_spec)
+
+    @functools.cached_property
+    def host_sharding(self) -> NamedSharding:
+        # Virtual devices have no memories, and would drop the kind.
+        mesh = self.mesh.abstract_mesh if is_virtual(self.mesh.devices.flat[0]) else self.mesh
+        return NamedSharding(mesh, self.stored_spec, memory_kind=_PINNED)
+
+    @functools.cached_property
     def stored(self) -> jax.ShapeDtypeStruct:
-        sharding = NamedSharding(self.mesh, self.stored_spec)
+        sharding = self.host_sharding if self.tier == "host" else self.sharding
         return jax.ShapeDtypeStruct(self.stored_shape, self.dtype, sharding=sharding)
 
     @functools.cached_property
@@ -88,7 +126,7 @@ class Placement:
         """Traced: from the array's own shape to the stored one."""
         if not self.is_padded:
             return x
-        x = jax.lax.with_sharding_constraint(x, self.stored.sharding)
+        x = jax.lax.with_sharding_constraint(x, self.sharding)
         return jnp.pad(
             x, [(0, n - size) for n, size in zip(self.stored_shape, x.shape, strict=True)]
         )
@@ -98,43 +136,83 @@ class Placement:
         if not self.is_padded:
             return x
         x = x[tuple(map(slice, self.shape))]
-        return jax.lax.with_sharding_constraint(x, self.stored.sharding)
+        return jax.lax.with_sharding_constraint(x, self.sharding)
+
+    def start_fetching(self, stored: Any) -> Callable[[], Array]:
+        """Starts the copy to the devices, and returns what waits for it."""
+        if isinstance(stored, DiskArray):
+            return stored.start_reading().result
+        fetched = stored if self.tier == "device" else jax.device_put(stored, self.sharding)
+        return lambda: fetched
+
+    def start_parking(self, array: Array) -> Callable[[], Any]:
+        """Starts the copy from the devices to this tier, and returns what waits for it."""
+        if self.tier == "disk":
+            return DiskArray.start_writing(self, array).result
+        parked = array if self.tier == "device" else jax.device_put(array, self.host_sharding)
+        return parked.block_until_ready
+
+    def fetch(self, stored: Any) -> Array:
+        return self.start_fetching(stored)()
+
+    def park(self, array: Array) -> Any:
+        return array if self.tier == "device" else self.start_parking(array)()
 
     def view(self, stored: Any) -> Any:
         """A stored array in its own shape. It is the same array unless it is padded."""
         if isinstance(stored, jax.ShapeDtypeStruct):
             return self.visible
-        if not self.is_padded:
+        if not self.is_padded or isinstance(stored, DiskArray):
             return stored
         if isinstance(stored, jax.core.Tracer):
             return self.unpad(stored)
-        return _convert(stored, Placement.unpad, (self,), self.visible.sharding)
+        sharding = self.visible.sharding
+        view = _convert(self.fetch(stored), Placement.unpad, (self.on_device,), sharding)
+        if self.tier == "device":
+            return view
+        return jax.device_put(view, sharding.with_memory_kind(_PINNED)).block_until_ready()
 
     def store(self, value: Any) -> Any:
         """Places a JAX array, or anything that slices like a NumPy one, reading shard by shard."""
         if isinstance(value, jax.ShapeDtypeStruct):
             return self.stored
+        if self._holds(value):
+            return value
+        if isinstance(value, DiskArray):
+            value = jnp.asarray(value)
         if not isinstance(value, jax.Array):
             read = functools.partial(self._read_shard, value)
-            return jax.make_array_from_callback(self.stored_shape, self.stored.sharding, read)
+            return self.park(jax.make_array_from_callback(self.stored_shape, self.sharding, read))
         value = jax.device_put(value, self.visible.sharding)
-        if not self.is_padded and value.dtype == self.dtype and not jax.typeof(value).weak_type:
-            return value
-        return _convert(value, _cast_and_pad, (self,), self.stored.sharding)
+        if self.is_padded or value.dtype != self.dtype or jax.typeof(value).weak_type:
+            value = _convert(value, _cast_and_pad, (self.on_device,), self.sharding)
+        return self.park(value)
 
     def store_copy(self, value: Any) -> Any:
         """A step donates its state, which must not take the caller's array with it."""
-        stored = self.store(value)
+        stored = self.on_device.store(value)
+        if isinstance(stored, jax.ShapeDtypeStruct):
+            return self.stored
         with jax.set_mesh(self.mesh):
-            return jnp.copy(stored) if isinstance(value, jax.Array) else stored
+            return self.park(jnp.copy(stored) if isinstance(value, jax.Array) else stored)
 
-    def take_over(self, stored: Array, old: "Placement") -> Array:
+    def take_over(self, stored: Any, old: "Placement") -> Any:
         """Moves an array here from another placement, and frees it there."""
-        if self == old:
+        if dataclasses.replace(old, copy_tier=self.copy_tier) == self:
             return stored
-        moved = _convert(stored, _repad, (old, self), self.stored.sharding)
+        moved = old.fetch(stored)
+        if old.on_device != self.on_device:
+            moved = _convert(moved, _repad, (old.on_device, self.on_device), self.sharding)
+        moved = jax.block_until_ready(self.park(moved))
         stored.delete()
         return moved
+
+    def _holds(self, value: Any) -> bool:
+        """Whether `value` rests in this tier already, just as it is stored."""
+        if isinstance(value, DiskArray):
+            return value.placement == self
+        is_pinned = self.tier == "host" and isinstance(value, jax.Array) and not self.is_padded
+        return is_pinned and (value.sharding, value.dtype) == (self.host_sharding, self.dtype)
 
     def _read_shard(self, source: Any, index: Any) -> np.ndarray:
         bounds = [part.indices(n)[:2] for part, n in zip(index, self.stored_shape, strict=True)]

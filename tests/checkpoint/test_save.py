@@ -13,7 +13,7 @@ import pytest
 
 import cai_jax as cai
 from cai_jax.checkpoint import Writer, list_checkpoints
-from cai_jax.checkpoint.arrays import checksums
+from cai_jax.checkpoint.arrays import checksum
 from tests.checkpoint.states import Net, assert_identical, state_of, trained, values_of
 from tests.parity import mesh_of
 
@@ -21,7 +21,6 @@ KILLED_BEFORE_ITS_SECOND_SAVE_ENDS = """
 import os, signal, sys
 import orbax.checkpoint as ocp
 from cai_jax.checkpoint import Writer
-from cai_jax.checkpoint.arrays import checksums
 from tests.checkpoint.states import state_of
 from tests.parity import mesh_of
 
@@ -106,7 +105,4 @@ def test_donating_steps_during_a_write_do_not_change_it(tmp_path, monkeypatch, a
 def test_hundreds_of_sharded_arrays_do_not_deadlock_simulated_devices():
     sharding = jax.NamedSharding(mesh_of(data=2), jax.P("data"))
     array = jax.device_put(np.ones((1536, 576), np.float32), sharding)
-    sums = checksums({"model": {str(index): array for index in range(500)}})["model"]
-    assert set(sums.values()) == {
-        checksums({"model": {"whole": np.asarray(array)}})["model"]["whole"]
-    }
+    assert {checksum(array) for _ in range(500)} == {checksum(np.asarray(array))}

@@ -1,0 +1,62 @@
+"""Saving and reading an offloaded state a portion at a time, so that no tier holds it twice."""
+
+import asyncio
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import orbax.checkpoint as ocp
+
+from cai_jax.checkpoint.arrays import is_key
+from cai_jax.zero.placement import Placement
+
+_PORTION_BYTES = 2**29  # on each device
+
+
+def portions(placements: Sequence[Placement]) -> Iterator[list[int]]:
+    """Consecutive indices. An array that is larger than a portion is one by itself."""
+    portion: list[int] = []
+    for index, placement in enumerate(placements):
+        if portion and sum(placements[i].bytes for i in portion) + placement.bytes > _PORTION_BYTES:
+            yield portion
+            portion = []
+        portion.append(index)
+    yield portion
+
+
+@dataclasses.dataclass(frozen=True)
+class Resting:
+    """A stored array that stays in its tier until it is read."""
+
+    placement: Placement
+    stored: Any
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.placement.shape)
+
+    def on_devices(self) -> jax.Array:
+        """As a file holds it."""
+        view = self.placement.on_device.view(self.placement.fetch(self.stored))
+        return jax.random.key_data(view) if is_key(view) else view
+
+
+class _PortionHandler(ocp.type_handlers.ArrayHandler):
+    """Writes what Orbax's own handler writes. That one would first copy every array to the host."""
+
+    async def serialize(self, values: Any, infos: Any, args: Any = None) -> list[Any]:
+        for portion in portions([value.placement for value in values]):
+            arrays = [values[index].on_devices() for index in portion]
+            for write in await super().serialize(arrays, [infos[index] for index in portion]):
+                await asyncio.to_thread(write.result)
+        return []
+
+    def memory_size(self, values: Any) -> list[tuple[int, int]]:
+        return [(value.placement.bytes,) * 2 for value in values]
+
+
+def resting_tree_handler() -> ocp.PyTreeCheckpointHandler:
+    registry = ocp.type_handlers.create_type_handler_registry((Resting, _PortionHandler()))
+    return ocp.PyTreeCheckpointHandler(type_handler_registry=registry)
