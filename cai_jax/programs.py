@@ -89,7 +89,9 @@ class Compiler:
         forward = self._forward
         if forward.training and forward.layout.has_guessed_tiers:
             return self._gemini()
-        return self._with_least_recomputation(forward)
+        # Recomputing hides behind the weights' copies, and makes memory independent of depth.
+        streams = self._strategy.offload == "all" and not forward.plan
+        return self._with_least_recomputation(forward, "offload" if streams else None)
 
     def _with_least_recomputation(self, forward: Forward, remat: str | None = None) -> Program:
         """`remat` stands in for "auto", if given."""
@@ -103,13 +105,13 @@ class Compiler:
             strategy = strategy.replace(offload=offload, offload_dir=None, disk_share=None)
         if strategy.remat != "auto":
             return self._build(forward, strategy)
-        if not (forward.training and self._depth and budget):
+        if not (forward.training and self._depth and (remat or budget)):
             return self._build(forward, strategy.replace(remat="none"))
         if remat:
             return self._build(forward, strategy.replace(remat=remat))
 
         def excess(candidate: Strategy) -> int:
-            return self._build(forward, candidate).bytes - budget
+            return self._build(forward, candidate).bytes - (budget or 0)
 
         return self._build(forward, least_recomputation(strategy, self._depth, excess))
 

@@ -40,8 +40,7 @@ def run_blockwise(
     host = {var: values.pop(var) for var in program.invars if is_on_host(values[var])}
     flags = jax.tree.leaves(host_results(returned))
     leaving = set(variables(itertools.compress(program.outvars, flags)))
-    given = set(values)
-    stages = _stages(program, given, is_block)
+    stages = _stages(program, set(values), is_block)
     stays = _long_stays(stages) if parks_activations else set()
 
     def on_host(stage: Slice | None) -> Values:
@@ -49,14 +48,15 @@ def run_blockwise(
 
     fetched = _move(on_host(stages[0]), to_device)
     sent: list[list[core.Var]] = [[], []]
+    latest: Sequence[core.Var] = ()
     for stage, following in itertools.zip_longest(stages, stages[1:]):
-        # A stage starts when its own copies have arrived and those of two stages ago have left.
-        # Only then may the next one's begin.
-        made = {var: values[var] for var in stage.inputs if var in values and var not in given}
+        # A stage starts when the last has ended, its own copies have arrived, and those of two
+        # stages ago have left. Only then may the next one's begin.
+        made = {var: values[var] for var in latest if var in values}
         groups = made, fetched, on_host(following), {var: host[var] for var in sent[-2]}
         made, fetched, upcoming, gone = _together(groups)
         computed = stage.run(values | made | fetched)
-        fetched = _move(upcoming, to_device)
+        fetched, latest = _move(upcoming, to_device), stage.outputs
         values |= made | {var: computed[var] for var in stage.outputs}
         finished = [var for var in stage.outputs if var in leaving]
         waiting = [v for v in (*stage.inputs, *stage.outputs) if (id(stage), v) in stays]
