@@ -19,11 +19,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental.mosaic.gpu import profiler
 
-from pallas_kernels import activations, flash_attention, norm, rotary
-from pallas_kernels import softmax_cross_entropy as softmax
+from pallas_kernels import activations, exponentials, feed_forward, flash_attention, norm, quantize
 
 EPSILON = 1e-5
 REPEATS = 10
+FP8 = jnp.float8_e4m3fn
 # The benchmark workloads' shapes come first, and then those that nothing was tuned for.
 ATTENTION_SHAPES = [  # batch, length, heads, key heads, head size
     (4, 4096, 32, 8, 64),
@@ -33,15 +33,15 @@ ATTENTION_SHAPES = [  # batch, length, heads, key heads, head size
     (32, 1000, 9, 3, 64),
 ]
 NORMS = [(2048, False), (768, True), (576, False), (4096, False), (8192, False)]  # width, bias
-ACTIVATIONS = [("silu", 8192, True), ("gelu_tanh", 3072, False), ("silu", 1536, True)]
-VOCABULARIES = [128256, 50304, 49152, 32000]
+FEED_FORWARDS = [("silu", 2048, 8192), ("gelu_tanh", 768, 3072), ("silu", 4096, 11008)]
+HEADS = [(2048, 128256), (768, 50304), (4096, 32000)]  # width, vocabulary
 TOKENS, LOSS_CHUNK = 16384, 4096
 
 
 class Case(NamedTuple):
     operation: str
     contenders: dict[str, Callable]
-    arguments: tuple[Array, ...]
+    arguments: tuple[Any, ...]
     flops: float | None = None
 
 
@@ -89,41 +89,54 @@ def norm_cases(width: int, has_bias: bool) -> list[Case]:
     ]
 
 
-def activation_cases(kind: activations.Kind, width: int, is_gated: bool) -> list[Case]:
-    dy, *inputs = (normal(TOKENS, width, seed=seed) for seed in range(2 + is_gated))
-    reference, name = partial(activations.reference, kind), f"gated_{kind}" if is_gated else kind
-    forward = {"kernel": partial(activations.forward, kind), "reference": reference}
-    backward = {
-        "kernel": partial(activations.backward, kind),
-        "reference": partial(pulled_back, reference),
-    }
-    return [Case(name, forward, (*inputs,)), Case(f"{name}_backward", backward, (dy, *inputs))]
+def feed_forward_cases(kind: activations.Kind, width: int, inner: int) -> list[Case]:
+    count, activate = 2 if kind == "silu" else 1, partial(activations.reference, kind)
+    x, down = normal(TOKENS, width), normal(inner, width) / width**0.5
+    weights = [normal(width, inner, seed=seed) / width**0.5 for seed in range(count)]
+    inputs = [normal(TOKENS, inner, seed=seed) for seed in range(count)]
 
+    def forward(*arguments: Any) -> list[Array]:
+        inputs = feed_forward.projections(*arguments)
+        return [activate(*inputs), *inputs]
 
-def rotary_cases(batch: int, length: int, heads: int, _: int, size: int) -> list[Case]:
-    angles = normal(1, length, size // 2).astype(jnp.float32)
-    arguments = normal(batch, length, heads, size), jnp.cos(angles), jnp.sin(angles)
-    return [Case("rotary", {"kernel": rotary.rotate, "reference": rotary.reference}, arguments)]
+    def backward(dy: Array, down: Array, inputs: list[Array]) -> Any:
+        return pulled_back(activate, dy @ down.T, *inputs)
 
-
-def softmax_cases(columns: int) -> list[Case]:
-    logits, valid = normal(LOSS_CHUNK, columns), jnp.int32(columns - 47)
-    lse = jnp.full(LOSS_CHUNK, jnp.log(columns))
-    per_row = lse, jax.random.randint(jax.random.key(1), lse.shape, 0, valid), jnp.ones_like(lse)
-    forward = {"kernel": softmax.statistics, "reference": softmax.statistics_reference}
-    backward = {"kernel": softmax.gradient, "reference": softmax.gradient_reference}
+    forwards = {"kernel": partial(feed_forward.forward, kind), "reference": forward}
+    backwards = {"kernel": partial(feed_forward.backward, kind), "reference": backward}
+    product = 2 * x.size * inner
     return [
-        Case("softmax_statistics", forward, (logits, valid)),
-        Case("softmax_gradient", backward, (logits, valid, *per_row)),
+        Case(f"matmul_{kind}", forwards, (x, weights, [None] * count), count * product),
+        Case(f"matmul_{kind}_backward", backwards, (x, down, inputs), product),
     ]
+
+
+def quantize_cases(inner: int) -> list[Case]:
+    def reference(scales: Array, *inputs: Array) -> tuple[Array, ...]:
+        wide = quantize.scaled(activations.reference("silu", *inputs), scales[0], FP8)
+        return wide.astype(FP8), wide.astype(FP8).T
+
+    def kernel(scales: Array, *inputs: Array) -> Any:
+        return quantize.quantize(lambda *x: [activations.value("silu", *x)], inputs, scales, FP8)
+
+    arguments = jnp.ones(1), normal(TOKENS, inner), normal(TOKENS, inner, seed=1)
+    return [Case("silu_to_fp8", {"kernel": kernel, "reference": reference}, arguments)]
+
+
+def exponentials_cases(width: int, columns: int) -> list[Case]:
+    states, table = normal(LOSS_CHUNK, width), normal(columns, width, seed=1) / width**0.5
+    labels = jax.random.randint(jax.random.key(1), (LOSS_CHUNK,), 0, columns)
+    arguments = states, table, jnp.int32(columns), labels, jnp.zeros(LOSS_CHUNK)
+    contenders = {"kernel": exponentials.exponentials, "reference": exponentials.reference}
+    return [Case("exponentials", contenders, arguments, 2 * states.size * columns)]
 
 
 FAMILIES = {
     "attention": [partial(attention_cases, *shape) for shape in ATTENTION_SHAPES],
-    "cross_entropy": [partial(softmax_cases, columns) for columns in VOCABULARIES],
+    "cross_entropy": [partial(exponentials_cases, *each) for each in HEADS],
+    "feed_forward": [partial(feed_forward_cases, *each) for each in FEED_FORWARDS],
     "norm": [partial(norm_cases, *each) for each in NORMS],
-    "activation": [partial(activation_cases, *each) for each in ACTIVATIONS],
-    "rotary": [partial(rotary_cases, *shape) for shape in ATTENTION_SHAPES],
+    "quantize": [partial(quantize_cases, 8192)],
 }
 
 
@@ -155,7 +168,7 @@ def main() -> None:
     if device.platform != "gpu":
         sys.exit(f"This benchmark needs an NVIDIA GPU, but JAX found only {device.platform}.")
     for case in cases(families):
-        first = case.arguments[0]
+        first = next(each for each in case.arguments if each.ndim > 1)
         line = {"operation": case.operation, "shape": first.shape, "device": device.device_kind}
         figures = {name: measure(function, case) for name, function in case.contenders.items()}
         print(json.dumps(line | figures), flush=True)

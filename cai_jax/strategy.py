@@ -59,8 +59,7 @@ class Kernels:
     attention: Literal["auto", "cudnn", "mosaic", "xla"] = "auto"
     cross_entropy: Literal["auto", "mosaic", "xla"] = "auto"
     norm: Literal["auto", "mosaic", "xla"] = "auto"
-    activation: Literal["auto", "mosaic", "xla"] = "auto"
-    rotary: Literal["auto", "mosaic", "xla"] = "auto"
+    feed_forward: Literal["auto", "mosaic", "xla"] = "auto"
     attention_tiles: str | None = None
     loss_chunk: int | None = None
 

@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -16,6 +15,7 @@ from jaxtyping import Array, Float32, Int32
 
 type Ref = Any
 
+MULTIPROCESSORS = 132  # an H100's or H200's; another count costs only speed
 WARPS = 4
 LANES = 32
 THREADS = WARPS * LANES
@@ -48,8 +48,6 @@ def kernel(
 
     There are no barriers: a thread must not read what another one writes.
     """
-    if not blocks:  # the input is all tail
-        return lambda *_: jax.tree.map(jnp.zeros_like, out_type)
     return plgpu.kernel(
         body,
         kernel_name=name,
@@ -59,16 +57,6 @@ def kernel(
         grid_names=("block",),
         compiler_params=plgpu.CompilerParams(approx_math=True, unsafe_no_auto_barriers=True),
     )
-
-
-def with_tail(result: Array, tail: Array, axis: int) -> Array:
-    """Fills in the end of `result` that made no whole block. XLA does so in place."""
-    if not tail.size:
-        return result
-    start = result.shape[axis] - tail.shape[axis]
-    # Without the barrier XLA tries to fuse the kernel into the update, and fails to compile.
-    result = lax.optimization_barrier(result)
-    return lax.dynamic_update_slice_in_dim(result, tail.astype(result.dtype), start, axis)
 
 
 def block_index() -> Int32[Array, ""]:

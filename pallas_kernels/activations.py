@@ -1,27 +1,22 @@
-"""SiLU and GELU, times `up` where a layer is gated, and their gradients.
+"""SiLU and GELU, times `up` where a layer is gated, in arithmetic that a kernel can run.
 
-Each is `x` times a cumulative distribution of `x`. The kernels see flat arrays, so any shape does.
+Each is `x` times a cumulative distribution of `x`.
 """
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Literal
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float
-
-from pallas_kernels import _streaming
-from pallas_kernels._streaming import THREADS, Ref
+from jaxtyping import Array, Float, Float32
 
 type Kind = Literal["silu", "gelu_tanh", "gelu_exact"]
 type Values = Float[Array, "*shape"]
+type Wide = Float32[Array, "*shape"]
 
-_VALUES_PER_THREAD = 16
 # GELU's (1 + tanh(u)) / 2 is the logistic function of 2u, which stays exact where tanh nears -1.
 _LINEAR = 2 * math.sqrt(2 / math.pi)
 _CUBIC = 0.044715 * _LINEAR
@@ -32,8 +27,6 @@ _REFERENCES: dict[str, Callable[[Array], Array]] = {
     "gelu_exact": functools.partial(jax.nn.gelu, approximate=False),
 }
 
-unsupported = _streaming.unsupported
-
 
 def reference(kind: Kind, x: Values, up: Values | None = None) -> Values:
     """`activation(x) * up`, computed in fp32 and rounded once to `x.dtype`."""
@@ -41,28 +34,16 @@ def reference(kind: Kind, x: Values, up: Values | None = None) -> Values:
     return (y if up is None else y * up).astype(x.dtype)
 
 
-def forward(kind: Kind, x: Values, up: Values | None = None) -> Values:
-    """`reference` as a kernel."""
-    _streaming.check_alike(x, up=up)
-
-    def function(x: Array, up: Array | None = None) -> list[Array]:
-        y = x * _cdf_and_density(kind, x)[0]
-        return [y if up is None else y * up]
-
-    return _elementwise(f"{kind}_forward", function, [x] if up is None else [x, up], 1)[0]
+def value(kind: Kind, x: Wide, up: Wide | None = None) -> Wide:
+    y = x * _cdf_and_density(kind, x)[0]
+    return y if up is None else y * up
 
 
-def backward(kind: Kind, dy: Values, x: Values, up: Values | None = None) -> list[Values]:
-    """The gradients of `reference` for `x` and, if there is one, for `up`."""
-    _streaming.check_alike(x, dy=dy, up=up)
-
-    def function(dy: Array, x: Array, up: Array | None = None) -> list[Array]:
-        cdf, density = _cdf_and_density(kind, x)
-        dx = dy * (cdf + x * density)
-        return [dx] if up is None else [dx * up, dy * (x * cdf)]
-
-    inputs = [x] if up is None else [x, up]
-    return _elementwise(f"{kind}_backward", function, [dy, *inputs], len(inputs))
+def value_and_gradients(kind: Kind, dy: Wide, x: Wide, up: Wide | None = None) -> list[Wide]:
+    """`value`, and its gradients for `x` and, if there is one, for `up`."""
+    cdf, density = _cdf_and_density(kind, x)
+    y, dx = x * cdf, dy * (cdf + x * density)
+    return [y, dx] if up is None else [y * up, dx * up, dy * y]
 
 
 def _cdf_and_density(kind: Kind, x: Array) -> tuple[Array, Array]:
@@ -92,35 +73,3 @@ def _normal(x: Array) -> tuple[Array, Array]:
 def _reciprocal(positive: Array) -> Array:
     root = lax.rsqrt(positive)  # one instruction, where a division is a subroutine
     return root * root
-
-
-def _elementwise(
-    name: str, function: Callable[..., list[Array]], inputs: Sequence[Values], outputs: int
-) -> list[Values]:
-    """`function` in fp32 over arrays that are alike."""
-    like = inputs[0]
-    if reason := unsupported(like.shape, like.dtype):
-        raise ValueError(f"The activation kernels cannot take this input: {reason}.")
-    flat = [each.ravel() for each in inputs]
-    per_thread = max(min(_VALUES_PER_THREAD, like.size // THREADS), 1)
-    size = per_thread * THREADS
-    layout = plgpu.Layout.WG_STRIDED(
-        (size,), vec_size=_streaming.vector_length(per_thread, like.dtype)
-    )
-
-    def body(*refs: Ref) -> None:
-        span = pl.ds(_streaming.block_index() * size, size)
-        results = function(*(_streaming.load(ref.at[span], layout) for ref in refs[:-outputs]))
-        for ref, result in zip(refs[-outputs:], results, strict=True):
-            ref[span] = result.astype(like.dtype)
-
-    blocks, out_type = (
-        like.size // size,
-        (jax.ShapeDtypeStruct((like.size,), like.dtype),) * outputs,
-    )
-    results = _streaming.kernel(name, body, blocks, out_type)(*flat)
-    tails = function(*(each[blocks * size :].astype(jnp.float32) for each in flat))
-    return [
-        _streaming.with_tail(result, tail, axis=0).reshape(like.shape)
-        for result, tail in zip(results, tails, strict=True)
-    ]

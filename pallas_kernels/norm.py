@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32
 
 from pallas_kernels import _streaming
-from pallas_kernels._streaming import LANES, THREADS, WARPS, Ref
+from pallas_kernels._streaming import LANES, MULTIPROCESSORS, THREADS, WARPS, Ref
 
 type Rows = Float[Array, "*batch width"]
 type Weight = Float[Array, " width"]
@@ -24,7 +24,6 @@ type Weight = Float[Array, " width"]
 _MAX_VALUES_PER_THREAD = 64
 _ROOMY_VALUES_PER_THREAD = 40
 _PREFERRED_VALUES_PER_THREAD = 32
-_MULTIPROCESSORS = 132  # an H100's or H200's; another count costs only speed
 
 
 def reference(x: Rows, scale: Weight, bias: Weight | None, epsilon: float) -> Rows:
@@ -87,7 +86,7 @@ def backward(
     tile, centred = _Tile.of(x), bias is not None
     sums = 1 + centred
     # Each block writes partial sums, so launch only as many as run at once.
-    blocks = min(tile.count, _MULTIPROCESSORS * _resident_backward_blocks(tile, centred))
+    blocks = min(tile.count, MULTIPROCESSORS * _resident_backward_blocks(tile, centred))
 
     def body(
         x_ref: Ref, scale_ref: Ref, dy_ref: Ref, dstream_ref: Ref, dx_ref: Ref, *refs: Ref

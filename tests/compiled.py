@@ -1,5 +1,6 @@
 """Steps compiled for H100s, and what their programs hold."""
 
+import collections
 import dataclasses
 import functools
 import math
@@ -37,10 +38,16 @@ def arrays_in(text):
     return [(t, tuple(map(int, filter(None, dims.split(","))))) for t, dims in _ARRAY.findall(text)]
 
 
+def without_mosaic(attention):
+    return cai.Kernels(attention=attention, cross_entropy="xla", feed_forward="xla", norm="xla")
+
+
 class H100Program:
     def __init__(self, model_fn, batch, axes, loss_fn=None, optimizer=ADAMW, **strategy):
         mesh = mesh_of(virtual_h100s(math.prod(axes.values())), **axes)
-        strategy = cai.Strategy(**strategy)
+        # Mosaic kernels are slow to compile. A test that is about them passes `kernels`.
+        attention = "xla" if strategy.get("precision") == "fp32" else "cudnn"
+        strategy = cai.Strategy(**{"kernels": without_mosaic(attention)} | strategy)
         self.state = cai.abstract_state(model_fn, optimizer, mesh, strategy)
         self.compiled = (
             cai.make_train_step(mesh, strategy, loss_fn).lower(self.state, batch).compile()
@@ -66,6 +73,14 @@ class H100Program:
                     arrays = arrays[len(arrays) // 2 :]
                 transfers += [Transfer(kind, t, math.prod(s), name in looped) for t, s in arrays]
         return transfers
+
+    @property
+    def sent(self):
+        """Elements by the kind of collective, and by whether it is in a loop."""
+        totals = collections.Counter()
+        for transfer in self.transfers:
+            totals[transfer.kind, transfer.in_loop] += transfer.size
+        return totals
 
     def elements(self, kind, **where):
         """How many elements the collectives of one kind return, each loop counted once."""

@@ -158,23 +158,22 @@ def test_recomputation_trades_memory_and_selective_does_not_repeat_attention():
     assert forwards == [4, 4, 8]
 
 
-def test_every_mosaic_kernel_compiles_in_a_step_and_adds_no_collective():
-    operations = ("attention", "cross_entropy", "norm", "activation", "rotary")
-    default, mosaic = (
-        H100Program(
-            llama(1),
-            tokens(4, 512, "segment_ids"),
-            {"data": 2, "tensor": 2},
-            zero=3,
-            remat="selective",
-            kernels=kernels,
-        )
-        for kernels in (cai.Kernels(), cai.Kernels(**dict.fromkeys(operations, "mosaic")))
+def test_the_default_kernels_add_no_collective_and_selective_repeats_only_norms():
+    options = {"zero": 3, "remat": "selective", "microbatches": 2}
+    default, plain = (
+        H100Program(llama(1), tokens(4, 512, "segment_ids"), {"data": 2}, **options | kernels)
+        for kernels in ({"kernels": cai.Kernels()}, {})
     )
-    assert mosaic.text.count('custom_call_target="mosaic_gpu') >= 2 * len(operations)
-    assert "__cudnn$fmha" not in mosaic.text
-    moved = [sum(transfer.size for transfer in program.transfers) for program in (default, mosaic)]
-    assert moved[1] <= moved[0]
+    calls = re.findall(r'"mosaic_gpu\w*".*?/(\w+)/mpmd_map', default.text)
+    assert sorted(name for name in calls if "norm" not in name) == [
+        "flash_attention_backward",
+        "flash_attention_forward",
+        "matmul_exponentials",
+        "matmul_silu_backward",
+        "matmul_silu_forward",
+        "redo_exponentials",
+    ]
+    assert default.sent <= plain.sent
 
 
 def test_each_xla_option_changes_the_program_and_yields_to_the_users(monkeypatch):

@@ -18,12 +18,15 @@ import cai_jax as cai
 from cai_jax.training.devices import choose_devices
 from cai_jax.training.workload import random_batch
 
-OPERATIONS = ("attention", "cross_entropy", "norm", "activation", "rotary")
+KERNELS = {
+    "auto": {},
+    "no-mosaic": {"attention": "cudnn"}
+    | dict.fromkeys(("cross_entropy", "feed_forward", "norm"), "xla"),
+}
 
 
 def strategy_of(task: Task) -> dict[str, Any]:
-    """The variant is the backend of every operation: "auto" or "mosaic"."""
-    return {"precision": task.precision, "kernels": dict.fromkeys(OPERATIONS, task.variant)}
+    return {"precision": task.precision, "kernels": KERNELS[task.variant]}
 
 
 def main() -> None:

@@ -24,6 +24,8 @@ _READS_A_PART = frozenset(("slice", "dynamic-slice", "gather"))
 _UPDATE_OPERAND = {"dynamic-update-slice": 1, "scatter": -1}  # these write in place
 _ATTENTION_SCOPE = re.compile(r"\battention\b")
 _FLASH_KERNEL = re.compile(r"flash_attention_(forward|backward)")
+_MATMUL_KERNEL = re.compile(r"/matmul_\w+?(_forward)?/")
+_RARELY_RUNS = re.compile(r"/redo_\w+/")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +58,7 @@ def operations(module: Module) -> dict[str, Operation]:
     runs: dict[str, float] = collections.defaultdict(float)
     for instruction, count in module.executed():
         if instruction.opcode not in _FREE:
-            runs[instruction.name] += count
+            runs[instruction.name] += 0 if _RARELY_RUNS.search(instruction.scope) else count
     return {name: _operation(module, module.instructions[name], runs[name]) for name in runs}
 
 
@@ -111,6 +113,10 @@ def _flops(module: Module, instruction: Instruction) -> float:
         queries, keys = module.inputs(instruction)[:2]
         # Its mask is data, which the program does not show. Causal gives the lower floor.
         return _flash_flops(queries, keys, kernel[1] == "backward", is_causal=True)
+    if target.startswith("mosaic_gpu") and (kernel := _MATMUL_KERNEL.search(instruction.scope)):
+        x, *others = module.inputs(instruction)
+        weights = 2 if kernel[1] and others[1:] and others[1].shape == others[0].shape else 1
+        return 2 * instruction.results[0].size * x.shape[-1] * weights
     return 0
 
 

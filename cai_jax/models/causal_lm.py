@@ -6,13 +6,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from cai_jax.errors import UsageError
 from cai_jax.loss import Loss
 from cai_jax.models.config import ModelConfig, refuse_unknown
 from cai_jax.models.layers import Hidden, Ids, Mask, table
 from cai_jax.nn import IGNORED_LABEL, linear_cross_entropy
+from cai_jax.nn.attention_pattern import begins_document
 
 type Positions = Int[Array, "#batch length"]
 
@@ -57,7 +58,7 @@ class CausalLM[Config: ModelConfig](nnx.Module):
         )
         positions = jnp.arange(ids.shape[1])[None]
         if segment_ids is not None:
-            starts = jnp.where(_begins_document(segment_ids), positions, 0)
+            starts = jnp.where(begins_document(segment_ids), positions, 0)
             positions = positions - jax.lax.cummax(starts, axis=1)
         return self.decode(ids, positions, segment_ids, attention_mask)
 
@@ -79,7 +80,7 @@ class CausalLM[Config: ModelConfig](nnx.Module):
         )
         labels = (ids if labels is None else labels).astype(jnp.int32)
         if segment_ids is not None:
-            labels = jnp.where(_begins_document(segment_ids), IGNORED_LABEL, labels)
+            labels = jnp.where(begins_document(segment_ids), IGNORED_LABEL, labels)
         if mask is not None:
             labels = jnp.where(jnp.logical_and(mask, jnp.roll(mask, 1, 1)), labels, IGNORED_LABEL)
         targets = jnp.pad(labels[:, 1:], ((0, 0), (0, 1)), constant_values=IGNORED_LABEL)
@@ -115,7 +116,3 @@ class CausalLM[Config: ModelConfig](nnx.Module):
                 "use shorter rows."
             )
         return [arrays.get(name) for name in given]
-
-
-def _begins_document(segment_ids: Ids) -> Bool[Array, "batch length"]:
-    return jnp.pad(segment_ids[:, 1:] != segment_ids[:, :-1], ((0, 0), (1, 0)))

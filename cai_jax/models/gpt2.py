@@ -19,7 +19,8 @@ from cai_jax.models.layers import (
     table,
 )
 from cai_jax.models.name_map import NameMap
-from cai_jax.nn import LayerNorm, Stack, gelu
+from cai_jax.nn import LayerNorm, Stack, feed_forward
+from pallas_kernels.activations import Kind
 
 _NAME_MAP = NameMap(
     prefix="transformer.",
@@ -109,10 +110,12 @@ class GPT2MLP(nnx.Module):
         stream, inner = {"embed": config.width}, {"mlp": config.n_inner or 4 * config.width}
         self.up = linear(stream, inner, bias=True, std=config.initializer_range, rngs=rngs)
         self.down = linear(inner, stream, bias=True, std=config.residual_std, rngs=rngs)
-        self.approximate = config.activation_function != "gelu"
+        self.activation: Kind = (
+            "gelu_exact" if config.activation_function == "gelu" else "gelu_tanh"
+        )
 
     def __call__(self, x: Hidden) -> Hidden:
-        return self.down(gelu(self.up(x), approximate=self.approximate))
+        return feed_forward(x, self.up, self.down, activation=self.activation)
 
 
 class GPT2Block(nnx.Module):

@@ -15,7 +15,7 @@ from cai_jax.models.config import ModelConfig, check_divides
 from cai_jax.models.layers import CausalSelfAttention, Hidden, Ids, Mask, linear
 from cai_jax.models.name_map import NameMap
 from cai_jax.models.rotary import RopeScaling, Rotation, respell_rope, rotation
-from cai_jax.nn import RMSNorm, Stack, swiglu
+from cai_jax.nn import RMSNorm, Stack, feed_forward
 
 _NAME_MAP = NameMap(
     prefix="model.",
@@ -111,7 +111,7 @@ class LlamaMLP(nnx.Module):
         self.down = project(inner, stream)
 
     def __call__(self, x: Hidden) -> Hidden:
-        return self.down(swiglu(self.gate(x), self.up(x)))
+        return feed_forward(x, self.up, self.down, gate=self.gate, activation="silu")
 
 
 class LlamaBlock(nnx.Module):

@@ -10,7 +10,7 @@ from jaxtyping import Array, Int
 
 from cai_jax.errors import UsageError
 from cai_jax.models.config import check_fields, refuse_unknown
-from pallas_kernels.rotary import Angles
+from cai_jax.nn.rotary import Angles
 
 type Rotation = tuple[Angles, Angles]  # cosines and sines
 

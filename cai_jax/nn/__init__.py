@@ -3,6 +3,7 @@
 from cai_jax.nn.activations import gelu, swiglu
 from cai_jax.nn.attention import attention
 from cai_jax.nn.cross_entropy import IGNORED_LABEL, linear_cross_entropy
+from cai_jax.nn.feed_forward import feed_forward
 from cai_jax.nn.norm import LayerNorm, RMSNorm
 from cai_jax.nn.rotary import rotate
 from cai_jax.nn.stack import Stack
@@ -13,6 +14,7 @@ __all__ = [
     "RMSNorm",
     "Stack",
     "attention",
+    "feed_forward",
     "gelu",
     "linear_cross_entropy",
     "rotate",

@@ -13,7 +13,7 @@ from cai_jax.errors import UsageError
 from cai_jax.nn import backends, cudnn_attention, mosaic_attention
 from cai_jax.nn.attention_pattern import Kernel, Pattern, number_documents, with_padding_last
 from cai_jax.nn.xla_attention import xla_attention
-from cai_jax.sharding.context import axis_size, batch_axis, current_step, per_shard, tensor_axis
+from cai_jax.sharding.context import axis_size, batch_axis, per_shard, tensor_axis
 from cai_jax.sharding.mesh import TENSOR
 from cai_jax.sharding.reshard import constrain
 
@@ -31,7 +31,7 @@ def attention(
     dropout_rate: float = 0.0,
     dropout_key: Key[Array, ""] | None = None,
 ) -> Float[Array, "batch length heads head_dim"]:
-    """Softmax attention whose memory is linear in the length. On a GPU, cuDNN's flash attention.
+    """Softmax attention whose memory is linear in the length. On a GPU, flash attention.
 
     Args:
         q, k, v: Consecutive query heads share a key and value head.
@@ -73,15 +73,13 @@ def attention(
 def _flash_kernel(
     q: Array, k: Array, pattern: Pattern, packed: bool, dropout: bool
 ) -> Kernel | None:
-    step = current_step()
-    if step and step.strategy.kernels.attention == "mosaic":
-        obstacle = functools.partial(mosaic_attention.obstacle, q, k, dropout)
-        tiles = step.strategy.kernels.attention_tiles
-        kernel = functools.partial(mosaic_attention.mosaic_attention, pattern=pattern, tiles=tiles)
-    else:
-        obstacle = functools.partial(cudnn_attention.obstacle, q, pattern, packed, dropout)
-        kernel = functools.partial(cudnn_attention.cudnn_attention, pattern=pattern)
-    return kernel if backends.use_kernel("attention", obstacle) else None
+    obstacle = functools.partial(mosaic_attention.obstacle, q, k, pattern, dropout)
+    if backends.use_kernel("attention", obstacle):
+        return functools.partial(mosaic_attention.mosaic_attention, pattern=pattern)
+    obstacle = functools.partial(cudnn_attention.obstacle, q, pattern, packed, dropout)
+    if backends.use_kernel("attention", obstacle, "cudnn"):
+        return functools.partial(cudnn_attention.cudnn_attention, pattern=pattern)
+    return None
 
 
 def _even_heads(q: Array, k: Array, v: Array) -> tuple[Array, ...]:

@@ -22,10 +22,14 @@ class Pattern:
     scale: float
 
 
+def begins_document(segment_ids: Int[Array, "batch length"]) -> Bool[Array, "batch length"]:
+    """Where a run of equal ids starts, other than each row's first."""
+    return jnp.pad(segment_ids[:, 1:] != segment_ids[:, :-1], ((0, 0), (1, 0)))
+
+
 def number_documents(segment_ids: Int[Array, "batch length"]) -> Documents:
     """Numbers each row's runs of equal ids from 0."""
-    changes = segment_ids[:, 1:] != segment_ids[:, :-1]
-    return jnp.pad(changes.cumsum(1, dtype=jnp.int32), ((0, 0), (1, 0)))
+    return begins_document(segment_ids).cumsum(1, dtype=jnp.int32)
 
 
 def with_padding_last(

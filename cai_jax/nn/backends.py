@@ -8,12 +8,13 @@ from cai_jax.sharding.context import current_step
 
 AMPERE, HOPPER = (8, 0), (9, 0)
 
-# A kernel becomes a default only once it has proved right and faster on a real GPU.
-_DEFAULTS = ("attention",)
 
+def use_kernel(
+    operation: str, obstacle: Callable[[tuple[int, ...]], str | None], backend: str = "mosaic"
+) -> bool:
+    """Whether the step's strategy, and the mesh's devices, call for this kernel of `operation`.
 
-def use_kernel(operation: str, obstacle: Callable[[tuple[int, ...]], str | None]) -> bool:
-    """Whether the step's strategy, and the mesh's devices, call for the kernel of `operation`.
+    "auto" takes any that can run: a kernel is kept only if it has proved faster in a whole step.
 
     Args:
         operation: A field of `Kernels`.
@@ -21,14 +22,15 @@ def use_kernel(operation: str, obstacle: Callable[[tuple[int, ...]], str | None]
     """
     if (step := current_step()) is None:
         return False
-    backend = getattr(step.strategy.kernels, operation)
-    if backend == "xla" or (backend == "auto" and operation not in _DEFAULTS):
+    asked = getattr(step.strategy.kernels, operation)
+    if asked not in ("auto", backend):
         return False
     reason = obstacle(hardware.compute_capability(step.mesh.devices.flat[0]))
-    if reason and backend != "auto":
+    if reason and asked != "auto":
         raise UsageError(f'{operation}="{backend}" cannot run: {reason}. Use "auto" or "xla".')
     return reason is None
 
 
-def mosaic_obstacle(capability: tuple[int, ...]) -> str | None:
-    return None if capability >= HOPPER else "Mosaic kernels need a Hopper GPU or newer"
+def hopper_obstacle(capability: tuple[int, ...]) -> str | None:
+    """Later GPUs have other matmul instructions, and no kernel has been timed on them."""
+    return None if capability == HOPPER else "Mosaic kernels need a Hopper GPU"

@@ -1,5 +1,6 @@
 """A language model's head and loss as one operation, which holds only a chunk of the logits."""
 
+import dataclasses
 import functools
 import math
 import numbers
@@ -16,7 +17,7 @@ from cai_jax.nn import backends
 from cai_jax.sharding.activations import split_sequence
 from cai_jax.sharding.context import axis_size, batch_axis, current_step, per_shard, tensor_axis
 from cai_jax.sharding.mesh import TENSOR
-from pallas_kernels import softmax_cross_entropy as softmax
+from pallas_kernels import exponentials
 
 IGNORED_LABEL = -100
 
@@ -53,11 +54,11 @@ def linear_cross_entropy(
         )
     _check_factor("label_smoothing", label_smoothing, most=1)
     _check_factor("z_loss", z_loss, most=math.inf)
-    regularizers = softmax.Regularizers(len(table), float(label_smoothing), float(z_loss))
+    objective = _Objective(len(table), float(label_smoothing), float(z_loss))
     with jax.named_scope("linear_cross_entropy"):
         labels = labels.astype(jnp.int32)
         count = (labels != IGNORED_LABEL).sum()
-        total = _total(regularizers, hidden, table.astype(hidden.dtype), labels)
+        total = _total(objective, hidden, table.astype(hidden.dtype), labels)
         return Loss(total / jnp.maximum(count, 1), weights=count)
 
 
@@ -66,22 +67,41 @@ def _check_factor(name: str, value: Any, most: float) -> None:
         raise UsageError(f"{name} must be a Python number from 0 to {most}, not {value!r}.")
 
 
+@dataclasses.dataclass(frozen=True)
+class _Objective:
+    vocab: int
+    label_smoothing: float
+    z_loss: float
+
+    def losses(self, lse: Array, label_logits: Array, logit_sums: Array | None = None) -> Array:
+        """Each row's loss, from its statistics over all shards. Only smoothing needs the sums."""
+        if logit_sums is not None:
+            label_logits += self.label_smoothing * (logit_sums / self.vocab - label_logits)
+        plain = lse - label_logits
+        return plain + self.z_loss * lse * lse if self.z_loss else plain
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _total(regularizers: softmax.Regularizers, *arrays: Array) -> Float[Array, ""]:
-    return _total_and_gradients(regularizers, *arrays)[0]  # the unused gradients are dead code
+def _total(objective: _Objective, *arrays: Array) -> Float[Array, ""]:
+    return _total_and_gradients(objective, *arrays)[0]  # the unused gradients are dead code
 
 
 def _total_and_gradients(
-    regularizers: softmax.Regularizers, hidden: Array, table: Array, labels: Array
+    objective: _Objective, hidden: Array, table: Array, labels: Array
 ) -> tuple[Array, Any]:
     data, tensor, vocab = batch_axis(len(hidden)), tensor_axis(), len(table)
     hidden_spec = split_sequence(hidden)
+
+    def obstacle(capability: tuple[int, ...]) -> str | None:
+        reason = exponentials.unsupported(hidden.shape[-1], hidden.dtype)
+        return backends.hopper_obstacle(capability) or reason
+
     on_shard = functools.partial(
         _on_shard,
-        regularizers=regularizers,
+        objective=objective,
         tensor=tensor,
         split_positions=TENSOR in hidden_spec,
-        use_kernel=backends.use_kernel("cross_entropy", backends.mosaic_obstacle),
+        use_kernel=backends.use_kernel("cross_entropy", obstacle),
     )
     table = jnp.pad(table, ((0, -vocab % axis_size(TENSOR)), (0, 0)))
     # Sums over the data axis are left to the compiler, which can scatter or postpone them.
@@ -105,42 +125,59 @@ def _on_shard(
     table: Float[Array, "columns width"],
     labels: Int[Array, "*labelled"],
     *,
-    regularizers: softmax.Regularizers,
+    objective: _Objective,
     tensor: str | None,
     split_positions: bool,
     use_kernel: bool,
 ) -> tuple[Float[Array, "1"], Float[Array, "*batch width"], Float[Array, "1 columns width"]]:
-    statistics = softmax.statistics if use_kernel else softmax.statistics_reference
-    gradient = softmax.gradient if use_kernel else softmax.gradient_reference
+    exponentiate = exponentials.exponentials if use_kernel else exponentials.reference
     if split_positions:
         hidden = jax.lax.all_gather(hidden, tensor, axis=1, tiled=True)
-    vocab, columns = regularizers.vocab, len(table)
+    vocab, columns = objective.vocab, len(table)
     first_id = jax.lax.axis_index(tensor) * columns if tensor else 0
     valid = jnp.clip(jnp.int32(vocab - first_id), 0, columns)
     table = jnp.pad(table, ((0, -columns % _COLUMN_MULTIPLE), (0, 0)))
+    # Smoothing is linear in the logits, so it needs only the sum of the table's rows.
+    table_sum = table.sum(0, dtype=jnp.float32) if objective.label_smoothing else None
 
     def one_chunk(d_table: Array, chunk: tuple[Array, Array]) -> tuple[Array, Any]:
-        states, ids = chunk
-        logits = jnp.einsum("rw,cw->rc", states, table)
-        local_ids, counted = ids - first_id, ids != IGNORED_LABEL
+        states, ids = jax.lax.optimization_barrier(chunk)  # or XLA fuses its slicing into a kernel
+        wide, local_ids, counted = states.astype(jnp.float32), ids - first_id, ids != IGNORED_LABEL
         is_here = (local_ids >= 0) & (local_ids < valid)
-        picked = jnp.take_along_axis(logits, local_ids[:, None], axis=1, mode="clip")[:, 0]
-        lse, *sums = statistics(logits, valid, with_sums=regularizers.label_smoothing > 0)
-        addends = [jnp.where(is_here, picked, 0).astype(jnp.float32), *sums]
+        nearest = table[jnp.maximum(jnp.minimum(local_ids, valid - 1), 0)].astype(jnp.float32)
+        picked = (wide * nearest).sum(1)
+        # The label's column is left out, since its gradient p - 1 would not survive rounding.
+        others, sums, shifts = exponentiate(states, table, valid, local_ids, picked)
+        own = jnp.where(is_here, picked, -jnp.inf)
+        lse = jnp.logaddexp(shifts + jnp.log(sums), own)
+        addends = [jnp.where(is_here, picked, 0)]
+        addends += [] if table_sum is None else [(wide * table_sum).sum(1)]
         if tensor:
             lse, *addends = jax.lax.all_gather(jnp.stack([lse, *addends]), tensor, axis=1)
             lse, addends = jax.nn.logsumexp(lse, axis=0), [each.sum(0) for each in addends]
-        losses = softmax.losses(regularizers, lse, *addends)
+        losses, pull_back = jax.vjp(objective.losses, lse, *addends)
         losses = jnp.where((ids >= 0) & (ids < vocab), losses, jnp.nan)
-        weights = counted.astype(jnp.float32)
-        d_logits = gradient(logits, valid, lse, local_ids, weights, regularizers)
-        d_table += jnp.einsum("rc,rw->cw", d_logits, states, preferred_element_type=jnp.float32)
-        return d_table, (jnp.where(counted, losses, 0).sum(), d_logits @ table)
+        d_lse, d_label, *d_sums = pull_back(counted.astype(jnp.float32))
+
+        # The logits' gradient is `of_others * others`, and `of_label` in the label's column.
+        of_others = jnp.where(sums > 0, d_lse * jnp.exp(shifts - lse), 0)[:, None]
+        of_label = jnp.where(is_here, d_lse * jnp.exp(own - lse) + d_label, 0)[:, None]
+        product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+        d_states = of_others * product("rc,cw->rw", others, table) + of_label * nearest
+        d_table += product("rc,rw->cw", others, (of_others * wide).astype(states.dtype))
+        d_table = d_table.at[jnp.where(is_here, local_ids, len(table))].add(of_label * wide)
+        d_table_sum = None
+        if table_sum is not None:
+            d_states += d_sums[0][:, None] * table_sum
+            d_table_sum = (d_sums[0][:, None] * wide).sum(0)
+        total = jnp.where(counted, losses, 0).sum()
+        return d_table, (total, d_states.astype(states.dtype), d_table_sum)
 
     chunks = _chunked(hidden.reshape(labels.size, -1), 0), _chunked(labels.ravel(), IGNORED_LABEL)
-    d_table, (totals, d_hidden) = jax.lax.scan(
+    d_table, (totals, d_hidden, d_table_sums) = jax.lax.scan(
         one_chunk, jnp.zeros(table.shape, jnp.float32), chunks
     )
+    d_table = d_table if d_table_sums is None else d_table + d_table_sums.sum(0)
     d_hidden = d_hidden.reshape(-1, hidden.shape[-1])[: labels.size].reshape(hidden.shape)
     if split_positions:
         d_hidden = jax.lax.psum_scatter(d_hidden, tensor, scatter_dimension=1, tiled=True)

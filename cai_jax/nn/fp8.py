@@ -6,7 +6,7 @@ the operation that produces the tensor writes it in FP8, transposed too, and nev
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,16 +18,17 @@ from cai_jax.errors import UsageError
 from cai_jax.nn.stack import Stack
 from cai_jax.precision import chosen_dtype
 from cai_jax.sharding.context import once_per_array
+from pallas_kernels.quantize import scaled
 
 type Maxima = Float[Array, "layers 3"]  # of each layer's input, kernel and output gradient
 type LayerScales = tuple[Float[Array, "3"] | None, ...]  # None leaves a layer in bf16
 type History = Float[Array, "steps layers 3"]
 
 MIN_CAPABILITY = (8, 9)
+VALUES, GRADIENTS = jnp.float8_e4m3fn, jnp.float8_e5m2
 
 _HISTORY_STEPS = 16
 _MIN_FEATURES = 16
-_VALUES, _GRADIENTS = jnp.float8_e4m3fn, jnp.float8_e5m2
 # The magnitude to which a recent maximum is scaled. It leaves room to grow 2-fold, and 16-fold.
 _TARGETS = (224.0, 224.0, 3584.0)
 _FIRST_GUESS = (224.0, 1.0, 2.0**-4)
@@ -100,6 +101,15 @@ def _can_run_in_fp8(layer: Any) -> bool:
     return reads_last_axes and is_single and is_stock and bool(is_wide)
 
 
+class Quantized(NamedTuple):
+    """An array in FP8. `for_weights` equals `values`, but may lie transposed in memory."""
+
+    values: Array
+    for_weights: Array  # the copy that the weights' gradient reads
+    scale: Float[Array, ""]
+    maximum: Float[Array, ""]
+
+
 class _Scales(nnx.Variable):
     pass
 
@@ -110,71 +120,82 @@ class _Fp8Dot(nnx.Module):
 
     def __call__(self, x: Array, kernel: Array, dimensions: Any, **_: Any) -> Array:
         scales = self.scales[...]
-
-        def quantize(x: Array) -> tuple[Array, Array, Array]:
-            x, scale = jax.lax.stop_gradient((x, scales[0]))
-            x8 = _quantize(x, scale, _VALUES)
-            return x8, scale, _maximum(x8, scale)
-
         (contracted, _), _ = dimensions
         # Projections of one input, such as q, k and v, share its FP8 copy.
-        return _dot(x, kernel, scales, once_per_array("fp8", x, quantize), len(contracted))
+        quantized = once_per_array("fp8", x, lambda x: quantize(x, scales[0], VALUES))
+        return _dot(x, kernel, scales, quantized, len(contracted))
+
+
+def scales_of(layer: Any) -> Float[Array, "3"] | None:
+    """None unless the layer runs in FP8, and is not split over the tensor axis."""
+    dot = getattr(layer, "dot_general", None)
+    return dot.scales[...] if isinstance(dot, _Fp8Dot) else None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
-def _dot(x: Array, kernel: Array, scales: Array, quantized: Any, contracted: int) -> Array:
-    return _dot_forward(x, kernel, scales, quantized, contracted)[0]
+def _dot(x: Array, kernel: Array, scales: Array, quantized: Quantized, contracted: int) -> Array:
+    return product(quantized, kernel, scales, contracted)
 
 
-def _dot_forward(x: Array, kernel: Array, scales: Array, quantized: Any, contracted: int) -> Any:
-    x8, x_scale, _ = quantized
-    kernel8 = _quantize(kernel, scales[1], _VALUES)
-    product = jnp.tensordot(_restore(x8, x_scale), _restore(kernel8, scales[1]), contracted)
-    return product, (
-        kernel,
-        scales,
-        quantized,
-    )  # not kernel8, which ZeRO-3 would have to keep whole
+def _dot_forward(
+    x: Array, kernel: Array, scales: Array, quantized: Quantized, contracted: int
+) -> Any:
+    # Not the kernel's FP8 copy, which ZeRO-3 would have to keep whole.
+    return product(quantized, kernel, scales, contracted), (quantized, kernel, scales)
 
 
-def _dot_backward(contracted: int, residuals: Any, gradient: Array) -> Any:
-    kernel, scales, (x8, x_scale, x_maximum) = residuals
-    gradient8, kernel8 = (
-        _quantize(gradient, scales[2], _GRADIENTS),
-        _quantize(kernel, scales[1], _VALUES),
-    )
-    rows, outputs = list(range(x8.ndim - contracted)), list(range(contracted - kernel.ndim, 0))
-    # On FP8 operands, HIGHEST turns off cuBLAS's fast accumulation, which long sums cannot afford.
-    product = functools.partial(jnp.tensordot, precision=jax.lax.Precision.HIGHEST)
-    dx = product(_restore(gradient8, scales[2]), _restore(kernel8, scales[1]), (outputs, outputs))
-    d_kernel = product(_restore(x8, x_scale), _restore(gradient8, scales[2]), (rows, rows))
-    maxima = [
-        x_maximum,
-        jnp.abs(kernel).max().astype(jnp.float32),
-        _maximum(gradient8, scales[2]),
-    ]
-    return dx, d_kernel, (jnp.stack(maxima) / scales) ** _POWER, None
+def _dot_backward(contracted: int, residuals: Any, dy: Array) -> Any:
+    x, kernel, scales = residuals
+    return *gradients(x, kernel, scales, quantize(dy, scales[2], GRADIENTS), contracted), None
 
 
 _dot.defvjp(_dot_forward, _dot_backward)
 
 
-def _quantize(x: Array, scale: Array, dtype: Any) -> Array:
-    largest = float(jnp.finfo(dtype).max)
-    return jnp.clip(x.astype(jnp.float32) * (1 / scale), -largest, largest).astype(dtype)
+def product(x: Quantized, kernel: Array, scales: Array, contracted: int = 1) -> Array:
+    kernel8 = _round(kernel, scales[1], VALUES)
+    return jnp.tensordot(_restore(x.values, x.scale), _restore(kernel8, scales[1]), contracted)
+
+
+def gradients(
+    x: Quantized, kernel: Array, scales: Array, dy: Quantized, contracted: int = 1
+) -> tuple[Array, Array, Float[Array, "3"]]:
+    """Those of `product` for `x` and `kernel`; and for `scales`, the report of the maxima."""
+    kernel8 = _round(kernel, scales[1], VALUES)
+    rows = list(range(x.values.ndim - contracted))
+    outputs = list(range(contracted - kernel.ndim, 0))
+    # On FP8 operands, HIGHEST turns off cuBLAS's fast accumulation, which long sums cannot afford.
+    dot = functools.partial(jnp.tensordot, precision=jax.lax.Precision.HIGHEST)
+    dx = dot(_restore(dy.values, dy.scale), _restore(kernel8, scales[1]), (outputs, outputs))
+    d_kernel = dot(
+        _restore(x.for_weights, x.scale), _restore(dy.for_weights, dy.scale), (rows, rows)
+    )
+    maxima = [x.maximum, jnp.abs(kernel).max().astype(jnp.float32), dy.maximum]
+    return dx, d_kernel, (jnp.stack(maxima) / scales) ** _POWER
+
+
+def quantize(x: Array, scale: Array, dtype: Any) -> Quantized:
+    x, scale = jax.lax.stop_gradient((x, scale))
+    values = _round(x, scale, dtype)
+    # Read from the FP8 copy, since XLA would run the producer again to reduce the original.
+    largest = jnp.abs(jax.lax.optimization_barrier(values).astype(jnp.float32)).max()
+    return Quantized(values, values, scale, maximum(largest, scale, dtype))
+
+
+def maximum(largest: Float[Array, ""], scale: Array, dtype: Any) -> Float[Array, ""]:
+    """An array's largest magnitude, from that of its FP8 copy.
+
+    A copy that is clipped, or that has underflowed to zero, moves the scale the way it has to go.
+    """
+    limits = jnp.finfo(dtype)
+    largest *= jnp.where(largest == float(limits.max), _GROWTH_WHEN_CLIPPED, 1)
+    return jnp.maximum(largest, float(limits.smallest_subnormal)) * scale
+
+
+def _round(x: Array, scale: Array, dtype: Any) -> Array:
+    return scaled(x, scale, dtype).astype(dtype)
 
 
 def _restore(quantized: Array, scale: Array) -> Array:
     """XLA folds this into the product that reads it, as one scaled FP8 matmul."""
     return quantized.astype(jnp.bfloat16) * scale.astype(jnp.bfloat16)
-
-
-def _maximum(quantized: Array, scale: Array) -> Float[Array, ""]:
-    """Read from the FP8 copy, since XLA would run the producer again to reduce the original.
-
-    A copy that is clipped, or that has underflowed to zero, moves the scale the way it has to go.
-    """
-    limits = jnp.finfo(quantized.dtype)
-    largest = jnp.abs(jax.lax.optimization_barrier(quantized).astype(jnp.float32)).max()
-    largest *= jnp.where(largest == float(limits.max), _GROWTH_WHEN_CLIPPED, 1)
-    return jnp.maximum(largest, float(limits.smallest_subnormal)) * scale

@@ -9,17 +9,22 @@ from jax.ad_checkpoint import checkpoint_name
 
 from cai_jax.jax_private import Heads
 from cai_jax.nn.attention_pattern import Documents, Lengths, Pattern
-from cai_jax.nn.backends import HOPPER
+from cai_jax.nn.backends import hopper_obstacle
 from cai_jax.nn.remat import EXPENSIVE
+from cai_jax.sharding.context import current_step
 from pallas_kernels import flash_attention as flash
 
 
-def obstacle(q: Heads, k: Heads, dropout: bool, capability: tuple[int, ...]) -> str | None:
+def obstacle(
+    q: Heads, k: Heads, pattern: Pattern, dropout: bool, capability: tuple[int, ...]
+) -> str | None:
     """Why the kernel cannot compute this attention, or None."""
-    if capability != HOPPER:  # later GPUs have other matmul instructions
-        return "it needs a Hopper GPU"
+    if reason := hopper_obstacle(capability):
+        return reason
     if dropout:
         return "it has no dropout; set attention dropout to 0"
+    if not pattern.scale > 0:
+        return "it needs a positive scale"
     return flash.unsupported(q.shape, k.shape, q.dtype)
 
 
@@ -31,7 +36,6 @@ def mosaic_attention(
     lengths: Lengths | None,
     *,
     pattern: Pattern,
-    tiles: str | None,
 ) -> Heads:
     batch, length = q.shape[:2]
     mask = flash.make_mask(
@@ -41,6 +45,7 @@ def mosaic_attention(
         ends = lengths[:, None]
         stop = jnp.where(jnp.arange(length) < ends, ends, 0)  # padding meets nothing
         mask = flash.Mask(*(side._replace(stop=jnp.minimum(side.stop, stop)) for side in mask))
+    tiles = step.strategy.kernels.attention_tiles if (step := current_step()) else None
     return _attend(q, k, v, mask, pattern.scale, flash.TILES.get(tiles or ""))
 
 

@@ -37,7 +37,7 @@ class _Norm(nnx.Module):
         weights = self.scale[...], None if self.bias is None else self.bias[...]
 
         def obstacle(capability: tuple[int, ...]) -> str | None:
-            return backends.mosaic_obstacle(capability) or norm.unsupported(x.shape, x.dtype)
+            return backends.hopper_obstacle(capability) or norm.unsupported(x.shape, x.dtype)
 
         if backends.use_kernel("norm", obstacle):
             return _kernel(self.epsilon, x, update, *weights)

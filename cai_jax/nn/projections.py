@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -15,7 +16,7 @@ def project_together(x: Float[Array, "*batch width"], *layers: Any) -> list[Arra
 
     XLA merges the forward products by itself, but not those of the input's gradient.
     """
-    if current_step() is None or not all(_is_plain(layer, x) for layer in layers):
+    if current_step() is None or not all(is_plain(layer, x) for layer in layers):
         return [layer(x) for layer in layers]
     kernels = [layer.kernel[...] for layer in layers]
     outputs = jnp.tensordot(x, jnp.concatenate(kernels, axis=1), axes=1)
@@ -25,7 +26,10 @@ def project_together(x: Float[Array, "*batch width"], *layers: Any) -> list[Arra
     return [y if bias is None else y + bias[...] for y, bias in zip(parts, biases, strict=True)]
 
 
-def _is_plain(layer: Any, x: Array) -> bool:
+def is_plain(layer: Any, x: Array) -> bool:
     """Not wrapped by an adapter, and not split over the tensor axis or switched to FP8."""
-    is_stock = type(layer) is nnx.LinearGeneral and layer.dot_general is None
+    is_stock = type(layer) in (nnx.Linear, nnx.LinearGeneral) and layer.dot_general in (
+        None,
+        jax.lax.dot_general,
+    )
     return is_stock and layer.dtype == layer.kernel.dtype == x.dtype and layer.precision is None

@@ -3,6 +3,9 @@
 Scores are held transposed, keys by queries, so dk and dv sum in registers over all the query heads
 of a group. Each block adds its share of dq to an fp32 array. That takes five matmuls a tile where a
 second kernel for dq would make it seven, but leaves the order of dq's sum to the hardware.
+
+A tile of dq needs both warpgroups' scores. It is computed a step late, so that they need not keep
+in step, and one can use the tensor cores during the other's softmax.
 """
 
 import functools
@@ -15,20 +18,19 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Float32
 
-from pallas_kernels._streaming import Ref
-from pallas_kernels.flash_attention import _pipeline
-from pallas_kernels.flash_attention._pipeline import (
+from pallas_kernels import _pipeline
+from pallas_kernels._pipeline import (
     LOG2_E,
-    MATRIX,
     PER_COLUMN,
+    WARPGROUP_ROWS,
     Queue,
-    Walk,
     product,
     span,
     swizzled,
 )
+from pallas_kernels._streaming import Ref
+from pallas_kernels.flash_attention._walk import Walk, load_spans, locate_block, whole_swizzles
 from pallas_kernels.flash_attention.masks import Spans, pad_to_multiple
-from pallas_kernels.flash_attention.tiles import WARPGROUP_ROWS
 
 _WARPGROUPS = 2
 _KEYS = _WARPGROUPS * WARPGROUP_ROWS
@@ -59,8 +61,10 @@ def gradients(
     lse_base_2 = jnp.where(lse == -jnp.inf, 0, lse * LOG2_E)
     per_query = (pad_to_multiple(each, queries, axis=2) for each in (lse_base_2, offset))
 
-    q, k, v, d_output = map(_pipeline.whole_swizzles, (q, k, v, d_output))
-    dq_ref = jax.new_ref(jnp.zeros(q.shape, jnp.float32))
+    q, k, v, d_output = map(whole_swizzles, (q, k, v, d_output))
+    # XLA would write all layers' constant zeros at once, and hold them.
+    zero = 0 * jnp.nan_to_num(d_output[0, 0, 0, 0].astype(jnp.float32))
+    dq_ref = jax.new_ref(jnp.full(q.shape, zero))
     kv_tile = swizzled((1, _KEYS, head_dim), q.dtype)
     query_tiles = swizzled((_STAGES, queries, head_dim), q.dtype)
     query_numbers = plgpu.SMEM((_STAGES, queries), jnp.float32)
@@ -93,8 +97,7 @@ def gradients(
 
 
 def _along_columns(ref: Ref, like: Array) -> Array:
-    per_column = plgpu.load(ref, layout=PER_COLUMN)
-    return plgpu.layout_cast(lax.broadcast_in_dim(per_column, like.shape, (1,)), MATRIX)
+    return _pipeline.along_columns(plgpu.load(ref, layout=PER_COLUMN), like)
 
 
 def _kernel(scale: float, queries: int) -> Callable[..., None]:
@@ -120,7 +123,7 @@ def _kernel(scale: float, queries: int) -> Callable[..., None]:
     ) -> None:
         batch, _, kv_heads, head_dim = k_ref.shape
         group = q_ref.shape[2] // kv_heads
-        row, kv_head, key_tile = _pipeline.locate_block(batch, kv_heads, ranges_ref.shape[1])
+        row, kv_head, key_tile = locate_block(batch, kv_heads, ranges_ref.shape[1])
         dq_height = queries // WARPGROUP_ROWS  # of a tile, in shares
         walk = Walk.load(ranges_ref, row, key_tile)
         steps = (walk.end - walk.first) * group
@@ -149,22 +152,31 @@ def _kernel(scale: float, queries: int) -> Callable[..., None]:
         def compute(warpgroup: Array) -> None:
             resident.open()
             streamed.open()
-            positions = span(key_tile * _WARPGROUPS + warpgroup)
-            # Read again for each masked tile, for want of registers.
-            spans = functools.partial(_pipeline.load_spans, (start_ref, stop_ref), row, positions)
             k, v = resident.wait(0)
+
+            def start_dq(dq: Ref, step: Array, half: Array) -> None:
+                """The warpgroups split a tile of dq along its longer side."""
+                plgpu.barrier_wait(meeting)
+                d_scores = exchange.at[step & 1, :, span(lax.rem(half, dq_height))]
+                plgpu.wgmma(dq, d_scores.T, k.at[:, span(lax.div(half, dq_height))])
+
+            def add_dq(share: Array, step: Array, half: Array) -> None:
+                tile, head = tile_and_head(step)
+                rows = span(tile * dq_height + lax.rem(half, dq_height))
+                destination = dq_ref.at[row, rows, head, span(lax.div(half, dq_height))]
+                _pipeline.store((share, staging.at[half], destination), add=True, when=step >= 0)
 
             def take_step(dk: Ref, dv: Ref, step: Array) -> None:
                 # Addresses derived from this are recomputed each step; hoisted, they would spill.
                 half = lax.optimization_barrier(warpgroup)
                 own = span(half)
-                # The warpgroups split a tile of dq along its longer side.
-                dq_rows, dq_columns = lax.rem(half, dq_height), lax.div(half, dq_height)
-                tile, head = tile_and_head(step)
+                tile, _ = tile_and_head(step)
                 q, d_output, lse, offset = streamed.wait(step)
-                # Two slots suffice: whoever writes one again has passed the next meeting, which
-                # the other warpgroup reaches only after it has read this one.
-                all_d_scores = exchange.at[lax.rem(step, 2)]
+
+                def spans() -> Spans:  # read again for each masked tile, for want of registers
+                    return load_spans(
+                        (start_ref, stop_ref), row, span(key_tile * _WARPGROUPS + half)
+                    )
 
                 def softmax(scores: Array) -> Array:
                     return jnp.exp2(scores * (scale * LOG2_E) - _along_columns(lse, scores))
@@ -183,28 +195,33 @@ def _kernel(scale: float, queries: int) -> Callable[..., None]:
                 )
 
                 def accumulate(dq: Ref) -> None:
+                    start_dq(dq, step - 1, half)
                     plgpu.wgmma(dv, weights, d_output)
-                    all_d_scores[own] = d_scores
-                    plgpu.commit_smem()
-                    plgpu.barrier_arrive(meeting)
-                    plgpu.barrier_wait(meeting)
-                    plgpu.wgmma(dq, all_d_scores.at[:, span(dq_rows)].T, k.at[:, span(dq_columns)])
                     plgpu.wgmma(dk, d_scores, q)
-                    rows = span(tile * dq_height + dq_rows)
-                    destination = dq_ref.at[row, rows, head, span(dq_columns)]
-                    share = product(dq, still_running=1)
-                    _pipeline.store(share, staging.at[half], destination, add=True)
+                    # The other warpgroup came to the last meeting when it had read this slot.
+                    exchange[step & 1, own] = d_scores
+                    add_dq(product(dq, still_running=2), step - 1, half)  # also commits the above
+                    plgpu.barrier_arrive(meeting)
                     plgpu.wgmma_accumulator_load(dk, wait_n=0)  # the last reader of q
 
                 pl.run_scoped(accumulate, plgpu.ACC(_DQ_SHARE))
                 streamed.release(step)
 
+            def finish_dq(dq: Ref) -> None:
+                start_dq(dq, steps - 1, warpgroup)
+                add_dq(product(dq, still_running=0), steps - 1, warpgroup)
+
             def sum_over_queries(dk: Ref, dv: Ref) -> None:
+                plgpu.barrier_arrive(meeting)  # for step -1, whose dq is dropped
                 pl.loop(0, steps)(functools.partial(take_step, dk, dv))
+                pl.run_scoped(finish_dq, plgpu.ACC(_DQ_SHARE))
+                positions = span(key_tile * _WARPGROUPS + warpgroup)
                 # The results leave through v's rows, which no other warpgroup reads.
                 for ref, total, factor in (dk_ref, dk, scale), (dv_ref, dv, 1.0):
                     result = product(total, still_running=0) * factor
-                    _pipeline.store(result, v.at[span(warpgroup)], ref.at[row, positions, kv_head])
+                    _pipeline.store(
+                        (result, v.at[span(warpgroup)], ref.at[row, positions, kv_head])
+                    )
 
             pl.run_scoped(sum_over_queries, *[plgpu.ACC((WARPGROUP_ROWS, head_dim))] * 2)
             plgpu.wait_smem_to_gmem(0)

@@ -16,22 +16,23 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Float32
 
-from pallas_kernels._streaming import Ref
-from pallas_kernels.flash_attention import _pipeline
-from pallas_kernels.flash_attention._pipeline import (
+from pallas_kernels import _pipeline
+from pallas_kernels._pipeline import (
     LOG2_E,
     MATRIX,
     PER_ROW,
+    WARPGROUP_ROWS,
     Index,
     Queue,
-    Walk,
     along_rows,
     product,
     span,
     swizzled,
 )
+from pallas_kernels._streaming import MULTIPROCESSORS, Ref
+from pallas_kernels.flash_attention._walk import Walk, load_spans, locate_block, whole_swizzles
 from pallas_kernels.flash_attention.masks import Spans
-from pallas_kernels.flash_attention.tiles import WARPGROUP_ROWS, Tiles
+from pallas_kernels.flash_attention.tiles import Tiles
 
 _FEWEST_WAVES = 4  # of blocks, for the multiprocessors to finish together
 
@@ -46,7 +47,7 @@ def attend(
     tiles: Tiles,
 ) -> tuple[Float[Array, "batch length heads head_dim"], Float32[Array, "batch heads length"]]:
     batch, length, heads, head_dim = q.shape
-    q, k, v = map(_pipeline.whole_swizzles, (q, k, v))
+    q, k, v = map(whole_swizzles, (q, k, v))
     query_tiles = pl.cdiv(length, tiles.queries)
     heads_per_block = _heads_per_block(heads, batch * query_tiles, tiles.heads)
     warpgroups = tiles.warpgroups
@@ -79,7 +80,7 @@ def attend(
 
 
 def _heads_per_block(heads: int, tiles_per_head: int, limit: int) -> int:
-    affordable = heads * tiles_per_head // (_FEWEST_WAVES * _pipeline.MULTIPROCESSORS)
+    affordable = heads * tiles_per_head // (_FEWEST_WAVES * MULTIPROCESSORS)
     return max((n for n in range(1, min(limit, affordable) + 1) if heads % n == 0), default=1)
 
 
@@ -153,7 +154,7 @@ def _kernel(scale: float, tiles: Tiles, heads_per_block: int) -> Callable[..., N
     ) -> None:
         batch, _, heads, head_dim = q_ref.shape
         query_tiles = ranges_ref.shape[1]
-        row, head_set, rank = _pipeline.locate_block(batch, heads // heads_per_block, query_tiles)
+        row, head_set, rank = locate_block(batch, heads // heads_per_block, query_tiles)
         query_tile = query_tiles - 1 - rank  # under a causal mask, the last sees most
         first_head = head_set * heads_per_block
         walk = Walk.load(ranges_ref, row, query_tile)
@@ -190,13 +191,13 @@ def _kernel(scale: float, tiles: Tiles, heads_per_block: int) -> Callable[..., N
             for opening in (*queues, turns):
                 opening.open()
             positions = span(query_tile * tiles.warpgroups + warpgroup)
-            spans = _pipeline.load_spans((start_ref, stop_ref), row, positions)
+            spans = load_spans((start_ref, stop_ref), row, positions)
             scores_type = plgpu.ACC((WARPGROUP_ROWS, tiles.keys))
             output_type = plgpu.ACC((WARPGROUP_ROWS, head_dim))
 
             def write(nth: Array, softmax: _Softmax, output: Array) -> None:
                 destination = output_ref.at[row, positions, first_head + nth]
-                _pipeline.store(softmax.normalize(output), staging.at[warpgroup], destination)
+                _pipeline.store((softmax.normalize(output), staging.at[warpgroup], destination))
                 lse_ref[row, first_head + nth, positions] = softmax.lse()
 
             def attend_head(nth: Array, output: Ref) -> None:

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-WARPGROUP_ROWS = 64  # the height of a wgmma
-_SHARED_BYTES = 225 * 1024  # of Hopper's 227, leaving room for barriers
+from pallas_kernels._pipeline import SHARED_BYTES, WARPGROUP_ROWS
+
 _ITEM_BYTES = 2
 
 
@@ -30,7 +30,7 @@ class Tiles:
     def fitted(self, head_dim: int) -> "Tiles":
         # Three warpgroups get 160 registers a thread: too few for wide scores and a wide output.
         keys = 64 if self.warpgroups == 3 and head_dim > 64 else self.keys
-        rows = _SHARED_BYTES // (head_dim * _ITEM_BYTES)
+        rows = SHARED_BYTES // (head_dim * _ITEM_BYTES)
         stages = (rows - 2 * self.queries) // (2 * keys)
         return replace(self, keys=keys, stages=min(self.stages, stages))
 
@@ -45,4 +45,4 @@ TILES = {
 def best_guess(length: int, head_dim: int) -> Tiles:
     # Narrow heads are bound by softmax, which a third warpgroup hides. On short sequences its
     # taller tiles waste more than that along the diagonal.
-    return TILES["tall" if head_dim == 64 and length > 4096 else "square"]
+    return TILES["tall" if head_dim == 64 and length >= 4096 else "square"]

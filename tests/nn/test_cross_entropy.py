@@ -1,11 +1,13 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
 import cai_jax as cai
+from pallas_kernels import exponentials
 from tests.nn.support import in_step
 from tests.pallas_kernels.interpreter import as_if_on_hopper
 from tests.parity import assert_close, mesh_of
@@ -56,12 +58,26 @@ def test_matches_optax(axes, sizes, options):
     assert_close(actual, with_gradients(plain, **options)(*arrays))
 
 
-def test_the_kernels_match_optax_under_a_mesh():
+def test_any_shift_that_the_kernel_may_choose_gives_the_same_under_a_mesh(monkeypatch):
+    def least_shifts(*arguments):
+        values, sums, shifts = exponentials.reference(*arguments)
+        factors = jnp.exp(shifts - arguments[-1])
+        return values * factors[:, None], sums * factors, arguments[-1]
+
+    monkeypatch.setattr(exponentials, "exponentials", least_shifts)
+    monkeypatch.setattr(exponentials, "unsupported", lambda *_: None)
     arrays, kernels = inputs(rows=2, length=4), cai.Kernels(cross_entropy="mosaic")
     step = in_step(with_gradients(fused, **BOTH), mesh_of(data=2, tensor=2), kernels=kernels)
     with as_if_on_hopper():
         actual = step(*arrays)
     assert_close(actual, with_gradients(plain, **BOTH)(*arrays))
+
+
+def test_logits_far_below_zero_beside_a_rank_of_padding():
+    hidden, table, labels = inputs(vocab=5)
+    hidden[..., 0], table[:, 0] = 16, -8
+    actual = in_step(with_gradients(fused), mesh_of(tensor=4))(hidden, table, labels)
+    assert_close(actual, with_gradients(plain)(hidden, table, labels))
 
 
 def test_loss_chunk_sets_the_rows_of_logits_that_are_held():

@@ -3,10 +3,8 @@ import jax.numpy as jnp
 import pytest
 
 import cai_jax as cai
-from tests.nn.support import in_step
-from tests.pallas_kernels.interpreter import as_if_on_hopper
 from tests.pallas_kernels.numerics import normal
-from tests.parity import assert_close, mesh_of
+from tests.parity import assert_close
 
 
 def ours(x, angles):
@@ -18,22 +16,13 @@ def complex_product(x, angles):
     return jnp.concatenate([turned.real, turned.imag], axis=-1)
 
 
-@pytest.mark.parametrize(
-    ("backend", "angle_rows", "argnums"),
-    [("xla", 2, 0), ("mosaic", 1, 0), ("mosaic", 2, (0, 1))],
-    ids=["xla", "shared-angles", "learned-angles-per-row"],
-)
-def test_is_a_complex_product_under_a_mesh_that_does_not_divide_the_heads(
-    backend, angle_rows, argnums
-):
+@pytest.mark.parametrize("angle_rows", [1, 2])
+def test_is_a_complex_product(angle_rows):
     def with_gradients(function):
-        return jax.value_and_grad(lambda *a: (jnp.sin(function(*a)) ** 2).sum(), argnums)
+        return jax.jit(jax.value_and_grad(lambda *a: (jnp.sin(function(*a)) ** 2).sum(), (0, 1)))
 
-    arrays = normal(0, (2, 17, 3, 128), "float32"), normal(1, (angle_rows, 17, 64), "float32")
-    kernels = cai.Kernels(rotary=backend)
-    with as_if_on_hopper():
-        actual = in_step(with_gradients(ours), mesh_of(data=2, tensor=2), kernels=kernels)(*arrays)
-    assert_close(actual, jax.jit(with_gradients(complex_product))(*arrays))
+    arrays = normal(0, (2, 17, 3, 16), "float32"), normal(1, (angle_rows, 17, 8), "float32")
+    assert_close(with_gradients(ours)(*arrays), with_gradients(complex_product)(*arrays))
 
 
 def test_angles_of_another_shape_are_refused():

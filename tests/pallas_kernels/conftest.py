@@ -6,6 +6,13 @@ import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from cai_jax.hardware import virtual_h100s
+from tests.pallas_kernels.tensor_cores import interpreted_tensor_cores, quicker_interpreter
+
+
+@pytest.fixture(scope="module")
+def tensor_cores():
+    with quicker_interpreter(), interpreted_tensor_cores() as cores:
+        yield cores
 
 
 @pytest.fixture(params=["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])

@@ -27,3 +27,11 @@ def assert_rounded_once(actual, exact, dtype):
 def jitted(function, *arguments):
     """In place of the `run` fixture, for references and for tests that need a card."""
     return jax.jit(function)(*arguments)
+
+
+def assert_sum_rounded_once(actual, exact):
+    """For results of long sums in fp32: only the largest has its full relative precision."""
+    assert actual.shape == exact.shape
+    tolerance = float(jnp.finfo(actual.dtype).eps) / 2 + 1e-5
+    actual = np.asarray(actual, np.float64)
+    np.testing.assert_allclose(actual, exact, tolerance, 1e-5 * abs(exact).max(), equal_nan=False)

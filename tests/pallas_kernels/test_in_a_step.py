@@ -1,6 +1,4 @@
-"""What choosing the memory-bound kernels does to a step: what it keeps, sends and refuses."""
-
-import collections
+"""What choosing the Mosaic kernels does to a step: what it keeps, sends and refuses."""
 
 import jax
 import jax.numpy as jnp
@@ -15,37 +13,32 @@ from tests.parity import mesh_of
 
 ROTATION = (jnp.ones((1, 32, 32)),) * 2
 
-# The field of `Kernels`, a function of two activations, and how many it may keep.
+# A function of two activations, the backend of the norms, and how many activations it may keep.
 OPERATIONS = {
-    "rms_norm": ("norm", lambda x, y: cai.nn.RMSNorm(x.shape[-1]).branch(x, y), 1),
-    "layer_norm": ("norm", lambda x, y: cai.nn.LayerNorm(x.shape[-1]).branch(x, y), 1),
-    "swiglu": ("activation", cai.nn.swiglu, 2),
-    "gelu": ("activation", lambda x, y: cai.nn.gelu(x), 1),
-    "rotate": ("rotary", lambda x, y: cai.nn.rotate(x, *ROTATION), 0),
+    "rms_norm": (lambda x, y: cai.nn.RMSNorm(x.shape[-1]).branch(x, y), "xla", 1),
+    "layer_norm": (lambda x, y: cai.nn.LayerNorm(x.shape[-1]).branch(x, y), "xla", 1),
+    "norm_kernel": (lambda x, y: cai.nn.LayerNorm(x.shape[-1]).branch(x, y), "mosaic", 1),
+    "swiglu": (cai.nn.swiglu, "xla", 2),
+    "gelu": (lambda x, y: cai.nn.gelu(x), "xla", 1),
+    "rotate": (lambda x, y: cai.nn.rotate(x, *ROTATION), "xla", 0),
 }
 
-each_operation = pytest.mark.parametrize(
-    ("field", "function", "count"), OPERATIONS.values(), ids=OPERATIONS
-)
 
-
-@each_operation
-@pytest.mark.parametrize("backend", ["xla", "mosaic"])
-def test_the_backward_pass_keeps_at_most_the_inputs(field, function, count, backend):
+@pytest.mark.parametrize(("function", "backend", "count"), OPERATIONS.values(), ids=OPERATIONS)
+def test_the_backward_pass_keeps_at_most_the_inputs(function, backend, count):
     x, kept = jnp.ones((2, 32, 3, 64), jnp.bfloat16), []
 
     def record():
         kept.extend(jax.tree.leaves(jax.eval_shape(lambda: jax.vjp(function, x, x + 1)[1])))
 
     with as_if_on_hopper():
-        in_step(record, mesh_of(data=1), kernels=cai.Kernels(**{field: backend}))()
+        in_step(record, mesh_of(data=1), kernels=cai.Kernels(norm=backend))()
     assert [each.dtype for each in kept if each.size > ROTATION[0].size] == [x.dtype] * count
 
 
-@each_operation
-def test_a_kernel_that_is_asked_for_raises_where_it_cannot_run(field, function, count):
-    x = jnp.ones((2, 32, 3, 64))
-    step = in_step(function, mesh_of(data=1), kernels=cai.Kernels(**{field: "mosaic"}))
+def test_a_kernel_that_is_asked_for_raises_where_it_cannot_run():
+    x, function = jnp.ones((2, 32, 3, 64)), OPERATIONS["rms_norm"][0]
+    step = in_step(function, mesh_of(data=1), kernels=cai.Kernels(norm="mosaic"))
     with pytest.raises(cai.UsageError, match="need a Hopper GPU"):
         step(x, x)
     with as_if_on_hopper(), pytest.raises(cai.UsageError, match="int32 is not"):
@@ -55,27 +48,25 @@ def test_a_kernel_that_is_asked_for_raises_where_it_cannot_run(field, function, 
 @pytest.mark.h100
 def test_the_kernels_add_no_collective_even_where_the_ranks_divide_nothing():
     heads = {"num_attention_heads": 3, "num_key_value_heads": 3, "head_dim": 64}
-    sizes = {"num_hidden_layers": 1, "hidden_size": 96, "intermediate_size": 257, "vocab_size": 257}
+    sizes = {
+        "num_hidden_layers": 1,
+        "hidden_size": 192,
+        "intermediate_size": 257,
+        "vocab_size": 257,
+    }
     batch = {"input_ids": jax.ShapeDtypeStruct((4, 64), jnp.int32)}
 
-    def program(**kernels):
+    def program(**options):
         return H100Program(
             cai.from_config("tiny", **heads | sizes),
             batch,
             {"data": 2, "tensor": 2},
             optimizer=optax.sgd(0.1),
-            microbatches=2,
             remat="none",
-            kernels=cai.Kernels(**kernels),
+            **options,
         )
 
-    def sent(program):
-        totals = collections.Counter()
-        for transfer in program.transfers:
-            totals[transfer.kind, transfer.in_loop] += transfer.size
-        return totals
-
-    ours = program(norm="mosaic", activation="mosaic", rotary="mosaic", cross_entropy="mosaic")
-    for name in ("rms_norm_backward", "silu_backward", "rotary", "softmax_gradient"):
+    ours = program(kernels=cai.Kernels())
+    for name in ("rms_norm_backward", "flash_attention_backward", "matmul_exponentials"):
         assert f"/{name}/" in ours.text
-    assert sent(ours) <= sent(program())
+    assert ours.sent <= program().sent

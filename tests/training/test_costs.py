@@ -6,7 +6,7 @@ from cai_jax import hardware
 from cai_jax.compilation import GPU_OPTIONS
 from cai_jax.hardware import costs
 from cai_jax.hardware.hlo import Module
-from pallas_kernels import flash_attention
+from pallas_kernels import feed_forward, flash_attention
 
 pytestmark = pytest.mark.h100
 
@@ -68,3 +68,11 @@ def test_causal_attention_is_seven_half_products(backend):
     q, kv = ((2, 256, 4, 64), BF16), ((2, 256, 2, 64), BF16)
     found = operations(jax.grad(total, (0, 1, 2)), q, kv, kv)
     assert flops(found, "attention") == 7 * (2 * 4 * 256 * 256 * 64)
+
+
+def test_a_gated_matmul_kernel_is_two_products():
+    def gated(x, weight):
+        return feed_forward.forward("silu", x, [weight] * 2, [None] * 2)
+
+    found = operations(gated, ((256, 64), BF16), ((64, 128), BF16))
+    assert flops(found, "matmul") == 2 * 2 * 256 * 64 * 128

@@ -94,7 +94,7 @@ def test_the_users_settings_are_left_alone(monkeypatch):
     options = {"xla_gpu_dot_merger_threshold_mb": 1}
     given = cai.Strategy(remat="none", kernels=kernels, xla_options=options)
     tried = " ".join(map(candidates.describe, candidates.candidates(given, h100_mesh(1))))
-    assert "rotary=mosaic" in tried and "double_buffering" in tried
+    assert "feed_forward=xla" in tried and "double_buffering" in tried
     fixed = ("attention", "norm", "loss_chunk", "remat", "dot_merger", "triton_gemm")
     assert not [name for name in fixed if name in tried]
 
@@ -102,10 +102,10 @@ def test_the_users_settings_are_left_alone(monkeypatch):
 @pytest.mark.h100
 def test_several_gpus_get_the_latencies_of_the_winner():
     def seconds(strategy):
-        return 9 - (strategy.kernels.norm == "mosaic") - (latencies.OPTION in str(strategy))
+        return 9 - (strategy.kernels.norm == "xla") - (latencies.OPTION in str(strategy))
 
     tuning = search(bench := ScriptedBench(seconds), h100_mesh(2))
-    assert bench.profiled == [cai.Strategy(kernels=cai.Kernels(norm="mosaic"))]
+    assert bench.profiled == [cai.Strategy(kernels=cai.Kernels(norm="xla"))]
     assert tuning.strategy.xla_options == ((latencies.OPTION, "latencies.pbtxt"),)
 
 

@@ -14,7 +14,8 @@ from pallas_kernels.flash_attention import TILES
 
 type Change = dict[str, Any]  # some of a strategy's fields, as `Strategy.to_dict` spells them
 
-_MOSAIC_OPERATIONS = ("cross_entropy", "norm", "activation", "rotary")
+# What "auto" passes over for a Mosaic kernel, but may be faster on another shape.
+_RIVALS = {"feed_forward": "xla", "cross_entropy": "xla", "norm": "xla", "attention": "cudnn"}
 _LOSS_CHUNKS = (8192, 2048)
 _COMBINED_BYTES = 256 * 2**20  # about one block of a large model
 
@@ -33,14 +34,13 @@ COLLECTIVE_OPTIONS: tuple[dict[str, Any], ...] = tuple(
 def candidates(given: Strategy, mesh: Mesh) -> Iterator[Change]:
     """Only for what `given` and `XLA_FLAGS` leave open."""
     device, kernels = mesh.devices.flat[0], given.kernels
-    if not backends.mosaic_obstacle(hardware.compute_capability(device)):
+    if not backends.hopper_obstacle(hardware.compute_capability(device)):
         if kernels.attention in ("auto", "mosaic") and kernels.attention_tiles is None:
             for name in TILES:
                 yield {"kernels": {"attention": "mosaic", "attention_tiles": name}}
-        for backend in ("mosaic", "xla"):  # one of them is what "auto" picks, and is skipped
-            for operation in _MOSAIC_OPERATIONS:
-                if getattr(kernels, operation) == "auto":
-                    yield {"kernels": {operation: backend}}
+        for operation, backend in _RIVALS.items():
+            if getattr(kernels, operation) == "auto":
+                yield {"kernels": {operation: backend}}
     if kernels.loss_chunk is None:
         yield from ({"kernels": {"loss_chunk": tokens}} for tokens in _LOSS_CHUNKS)
     if given.remat == "auto":  # it recomputes the least, but moving less memory can beat that

@@ -1,0 +1,70 @@
+"""The feed-forward layer in FP8. One kernel each way activates, quantizes and transposes."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import P
+from jaxtyping import Array, Float
+
+from cai_jax.nn import fp8
+from cai_jax.sharding.activations import whole_rows
+from cai_jax.sharding.context import per_shard
+from pallas_kernels import activations, quantize
+from pallas_kernels.activations import Kind
+
+type Rows = Float[Array, "*batch width"]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def fused(kind: Kind, x: Rows, weights: list[Array], scales: list[Array]) -> Rows:
+    """`weights` and `scales` are those of the gate, if there is one, of `up` and of `down`."""
+    return _forward(kind, x, weights, scales)[0]
+
+
+def _forward(kind: Kind, x: Rows, weights: list[Array], scales: list[Array]) -> Any:
+    x8 = fp8.quantize(x, scales[0][0], fp8.VALUES)
+    inputs = [fp8.product(x8, *layer) for layer in zip(weights[:-1], scales[:-1], strict=True)]
+    [hidden] = _quantized(
+        lambda *inputs: [activations.value(kind, *inputs)], inputs, [scales[-1][0]], fp8.VALUES
+    )
+    return fp8.product(hidden, weights[-1], scales[-1]), (x8, inputs, hidden, weights, scales)
+
+
+def _backward(kind: Kind, residuals: Any, dy: Rows) -> tuple[Any, ...]:
+    x8, inputs, hidden, weights, scales = residuals
+    dy8 = fp8.quantize(dy, scales[-1][2], fp8.GRADIENTS)
+    d_hidden, d_down, report = fp8.gradients(hidden, weights[-1], scales[-1], dy8)
+    d_inputs = _quantized(
+        lambda *arrays: activations.value_and_gradients(kind, *arrays)[1:],
+        [d_hidden, *inputs],
+        [each[2] for each in scales[:-1]],
+        fp8.GRADIENTS,
+    )
+    by_layer = map(functools.partial(fp8.gradients, x8), weights, scales, d_inputs)
+    dxs, d_weights, reports = zip(*by_layer, strict=True)
+    return functools.reduce(jnp.add, dxs), [*d_weights, d_down], [*reports, report]
+
+
+fused.defvjp(_forward, _backward)
+
+
+def _quantized(
+    function: quantize.Function, inputs: Sequence[Array], scales: Sequence[Array], dtype: Any
+) -> list[fp8.Quantized]:
+    def on_shard(inputs: Sequence[Array], scales: Array) -> list[tuple[Array, ...]]:
+        *batch, inner = inputs[0].shape
+        flat = [each.reshape(-1, inner) for each in inputs]
+        return [
+            (values.reshape(*batch, inner), turned.T.reshape(*batch, inner), largest[None])
+            for values, turned, largest in quantize.quantize(function, flat, scales, dtype)
+        ]
+
+    rows = whole_rows(inputs[0])
+    results = per_shard(on_shard, (rows, P()), rows)(inputs, jnp.stack(scales))
+    return [
+        fp8.Quantized(values, for_weights, scale, fp8.maximum(largest.max(), scale, dtype))
+        for (values, for_weights, largest), scale in zip(results, scales, strict=True)
+    ]
