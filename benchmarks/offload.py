@@ -1,7 +1,7 @@
 """Trains a large model on one GPU with offload; prints a JSON line for each setting.
 
 A setting is a JSON object of Strategy fields. Settings share one process, and so one pool of pinned
-memory, which takes a second for each GiB to create. With --virtual nothing runs, and no GPU is needed.
+memory, which takes a second for each GiB to create. With --virtual nothing runs.
 """
 
 import argparse

@@ -23,9 +23,9 @@ from cai_jax.sharding.activations import pin_linear
 from cai_jax.sharding.inference import infer_dims
 from cai_jax.sharding.mesh import DATA
 from cai_jax.sharding.reshard import constrain
-from cai_jax.zero.spaces import to_device
 from cai_jax.zero.gather import defer_gather, gather
 from cai_jax.zero.placement import Placement
+from cai_jax.zero.spaces import to_device
 
 type Arrays = tuple[Array, ...]
 type LossFn = Callable[[Any, PyTree], Any]
@@ -136,12 +136,19 @@ class Forward:
         weights = zip(self.stored.paths.params, self.stored.placements.params, strict=True)
         return tuple(placement.working(self.compute_dtypes[path]) for path, placement in weights)
 
-    def rounded(self, params: Arrays) -> Arrays:
-        """Those copies, from the stored master weights."""
+    @functools.cached_property
+    def is_high_half(self) -> tuple[bool, ...]:
+        """For each of those copies, whether it is part of its master weight."""
+        pairs = zip(self.copies, self.stored.placements.params, strict=False)
+        return tuple(master.is_halved and copy.dtype == jnp.bfloat16 for copy, master in pairs)
+
+    def rounded(self, params: tuple[Any, ...]) -> Arrays:
+        """The copies, from the stored master weights."""
+        masters = self.stored.placements.params
         return tuple(
-            copy.park(master.fetch(x).astype(copy.dtype, copy=True))
-            for copy, master, x in zip(
-                self.copies, self.stored.placements.params, params, strict=False
+            x.high if is_half else copy.park(master.fetch(x).astype(copy.dtype, copy=True))
+            for copy, is_half, master, x in zip(
+                self.copies, self.is_high_half, masters, params, strict=False
             )
         )
 

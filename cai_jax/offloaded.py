@@ -6,7 +6,7 @@ Master weights and optimizer state never enter the first, and visit the devices 
 import dataclasses
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,14 +14,12 @@ from jaxtyping import PyTree
 
 from cai_jax import phases
 from cai_jax.accumulation import Pass
-from cai_jax.compilation import program_bytes
 from cai_jax.forward import Arrays, Forward
 from cai_jax.layout import Parts
 from cai_jax.loss import Scalars
-from cai_jax.zero import tiers
-from cai_jax.zero.spaces import is_on_host, to_host
 from cai_jax.zero.conveyor import Conveyor, Slot
 from cai_jax.zero.placement import Placement
+from cai_jax.zero.spaces import is_on_host, to_host
 
 
 def stored_gradients(
@@ -68,10 +66,12 @@ class OffloadedStep:
     def __call__(self, arrays: Parts[Arrays], rounded: Arrays, batch: PyTree) -> phases.Stepped:
         update = self.make_update()
         passes, metrics = self.passes(without_masters(arrays), rounded, batch)
-        for copy in rounded:  # the update writes new ones
+        for copy in _separate(self.forward, rounded):  # the update writes new ones
             copy.delete()
-        new, *rest = update(arrays._replace(frozen=()), passes, metrics)
-        return new._replace(frozen=arrays.frozen), *rest
+        new, copies, metrics, streak = update(arrays._replace(frozen=()), passes, metrics)
+        separate, masters = iter(copies), zip(new.params, self.forward.is_high_half, strict=True)
+        rounded = tuple(master.high if is_half else next(separate) for master, is_half in masters)
+        return new._replace(frozen=arrays.frozen), rounded, metrics, streak
 
     def lower(self, *_: Any) -> "OffloadedStep":
         return dataclasses.replace(self, passes=self.passes.lower(*self.arguments))
@@ -89,19 +89,28 @@ class OffloadedStep:
         arrays = [*jax.tree.leaves(layout.placements), *self.forward.copies]
 
         def held(placements: Any, tier: str) -> int:
-            return sum(placement.bytes for placement in placements if placement.tier == tier)
+            return sum(each.resting_bytes for each in placements if each.tier == tier)
 
         state, on_host = held(arrays, "device"), held(arrays, "host")
-        during_passes = program_bytes(self.passes) + tiers.resident_bytes(layout.families)
-        during_update = state + held(grads, "device") + self.make_update().peak_bytes()
+        shards = (
+            x.update(shape=x.sharding.shard_shape(x.shape))
+            for x in jax.tree.leaves(self.arguments[2])
+        )
+        batch = sum(shard.size * shard.dtype.itemsize for shard in shards)
+        busiest = max(own.temp_size_in_bytes, self.make_update().peak_bytes())
         sizes = {
-            "temp": max(during_passes, during_update) - state,
+            "temp": batch + held(grads, "device") + busiest,
             "host_temp": held(grads, "host") + own.host_temp_size_in_bytes,
             "generated_code": own.generated_code_size_in_bytes,
         }
         for role in ("argument", "output", "alias"):
             sizes |= {role: state, f"host_{role}": on_host}
         return types.SimpleNamespace(**{f"{k}_size_in_bytes": size for k, size in sizes.items()})
+
+
+def _separate[T](forward: Forward, copies: Sequence[T]) -> tuple[T, ...]:
+    """The compute copies that are arrays of their own."""
+    return tuple(x for x, is_half in zip(copies, forward.is_high_half, strict=True) if not is_half)
 
 
 def _gradient_placements(forward: Forward, passes: Pass) -> list[Placement]:
@@ -119,9 +128,10 @@ def _update(forward: Forward, shapes: tuple[Pass, Scalars]) -> Conveyor:
     def owned(copies: Any) -> tuple[Slot, ...]:
         return tuple(Slot(placement, owner) for owner, placement in enumerate(copies))
 
-    def update(arrays: Parts[Arrays], passes: Pass, metrics: Scalars) -> phases.Stepped:
+    def update(arrays: Parts[Arrays], passes: Pass, metrics: Scalars) -> Any:
         grads = tuple(map(Placement.unpad, placements.params, passes.grads))
-        return phases.update(forward, arrays, passes._replace(grads=grads), metrics)
+        new, rounded, *rest = phases.update(forward, arrays, passes._replace(grads=grads), metrics)
+        return new, _separate(forward, rounded), *rest
 
     passes, metrics = small(shapes)
     passes = passes._replace(grads=owned(_gradient_placements(forward, shapes[0])))
@@ -129,6 +139,6 @@ def _update(forward: Forward, shapes: tuple[Pass, Scalars]) -> Conveyor:
         update,
         layout.mesh,
         (slots, passes, metrics),
-        lambda results: (slots, owned(forward.copies), *small(results[2:])),
+        lambda results: (slots, _separate(forward, owned(forward.copies)), *small(results[2:])),
         donates=True,
     )

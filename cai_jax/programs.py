@@ -134,14 +134,20 @@ class Compiler:
             program = self._with_least_recomputation(forward, "full" if recomputes else None)
             if program.bytes <= budget:
                 break
-        if not isinstance(program.function, OffloadedStep):  # nothing is large enough to move
+        if program.bytes > budget:
             return program
         # Whatever else stays on the devices leaves the passes' program as it is.
         movable = tiers.resident_bytes(placed(streams_weights, 0).layout.families)
         movable -= tiers.resident_bytes(forward.layout.families)
-        forward = placed(streams_weights, max(movable - (budget - program.bytes), 1))
-        step = OffloadedStep.of(forward, program.function.passes, program.function.arguments)
-        return Program(forward, program.strategy, self._arguments(forward), step)
+        to_free, passes = max(movable - (budget - program.bytes), 1), program.function
+        while to_free < movable:
+            forward = placed(streams_weights, to_free)
+            step = OffloadedStep.of(forward, passes.passes, passes.arguments)
+            fuller = Program(forward, program.strategy, self._arguments(forward), step)
+            if fuller.bytes <= budget:
+                return fuller
+            to_free += max(fuller.bytes - budget, movable // 100)
+        return program
 
     def _without_deadlock(self, forward: Forward, strategy: Strategy) -> Program:
         """Only the compiled program shows which of a pipeline's branches would deadlock."""

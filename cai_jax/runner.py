@@ -27,6 +27,7 @@ from cai_jax.stages import Lowered
 from cai_jax.state import TrainState, check_strategy
 from cai_jax.strategy import Strategy
 from cai_jax.zero import tiers
+from cai_jax.zero.halves import Halves
 
 # The host reads a step's report this many steps later: the devices always have work queued, but
 # never so much that its batches fill their memory, or its collectives deadlock simulated ones.
@@ -70,7 +71,8 @@ class Runner:
             state = _current(state)
             program = self._program(state, batch)
             _check_usable(state.arrays.params[0])
-            arrays, rounded = state.arrays, ()
+            arrays = state.arrays
+            rounded: tuple[jax.Array, ...] = ()
             if self._training:
                 _check_fits(program)
                 if state.layout.undecided or state.layout.has_guessed_tiers:
@@ -167,7 +169,7 @@ def _check_usable(array: Any) -> None:
         raise UsageError(
             "An abstract state has no values; use cai.create_state, or step.lower(...)."
         )
-    if isinstance(array, jax.Array) and array.is_deleted():
+    if isinstance(array, jax.Array | Halves) and array.is_deleted():
         raise UsageError(
             "An earlier step took over this state's memory; go on with the state that it returned: "
             "`state, metrics = train_step(state, batch)`."

@@ -22,6 +22,7 @@ from cai_jax.sharding.mesh import standard_mesh
 from cai_jax.strategy import Strategy
 from cai_jax.zero.conveyor import Conveyor
 from cai_jax.zero.placement import Placement
+from cai_jax.zero.resting import Resting
 from cai_jax.zero.tiers import claim_room
 
 _MODEL_PARTS = Parts._fields[:3]
@@ -104,6 +105,11 @@ class TrainState:
         by_part = dict.fromkeys(_MODEL_PARTS, leaves["model"]) | dict(leaves)
         return type(self)(self.layout, self._with_leaves(by_part, Placement.store))
 
+    def resting_model(self) -> Any:
+        """The model around `Resting` arrays, which copies nothing until one is read."""
+        state = self.current()
+        return state.layout.module(*state.layout.map(Resting, state.arrays)[:3])
+
     def abstract(self) -> Self:
         """This state's shapes, types and shardings, without its arrays."""
         return type(self)(self.layout, self.layout.map(lambda placement: placement.stored))
@@ -131,6 +137,8 @@ class TrainState:
             new = leaves.get(part, {}).get(path)
             if new is None or new is self._shown.get((part, path)):
                 return old
+            if isinstance(new, Resting) and new.placement == placement:
+                return new.stored
             if np.shape(new) != placement.shape:
                 raise UsageError(
                     f"{path} must keep its shape {placement.shape}, not become {np.shape(new)}."

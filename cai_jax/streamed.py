@@ -17,7 +17,7 @@ from cai_jax.zero.spaces import to_host
 
 
 class StreamedAccumulation(Accumulation):
-    """The gradients of weights whose copies are on the host are there too, in their stored shape."""
+    """A weight whose copy is on the host has its gradient there too, in its stored shape."""
 
     def _zero_sums(self) -> Arrays:
         sums: list[jax.Array] = []
@@ -30,7 +30,7 @@ class StreamedAccumulation(Accumulation):
 
     def _run_microbatch(self, body: Callable[..., Any], carry: Any, batch: PyTree) -> Any:
         placements = self.layout.placements.params
-        on_host = tuple(placement.copy_tier == "host" for placement in placements)
+        on_host: Any = tuple(placement.copy_tier == "host" for placement in placements)
 
         def with_sums(carry: Any, convert: Callable[..., jax.Array]) -> Any:
             if not isinstance(carry, Pass):

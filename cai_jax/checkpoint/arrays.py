@@ -7,11 +7,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, UInt32
 
+from cai_jax.zero.resting import Resting
+
 type Groups = dict[str, dict[str, Any]]  # group, then dotted path
 
 
 def is_key(leaf: Any) -> bool:
     return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def as_saved(array: Resting) -> Array:
+    view = array.on_devices()
+    return jax.random.key_data(view) if is_key(view) else view
 
 
 def without_keys(shapes: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from cai_jax.checkpoint.arrays import Groups, checksum
+from cai_jax.checkpoint.arrays import Groups, as_saved, checksum
 from cai_jax.checkpoint.folders import MANIFEST
 from cai_jax.errors import UsageError
 
@@ -28,7 +28,7 @@ class Manifest:
             return {"shape": [*array.shape], "dtype": array.dtype.name, "checksum": checksum(array)}
 
         arrays = {
-            group: {path: entry(each.on_devices()) for path, each in leaves.items()}
+            group: {path: entry(as_saved(each)) for path, each in leaves.items()}
             for group, leaves in groups.items()
         }
         return cls(precision, arrays, dict(metadata))

@@ -1,16 +1,14 @@
 """Saving and reading an offloaded state a portion at a time, so that no tier holds it twice."""
 
 import asyncio
-import dataclasses
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax
 import orbax.checkpoint as ocp
 
-from cai_jax.checkpoint.arrays import is_key
+from cai_jax.checkpoint.arrays import as_saved
 from cai_jax.zero.placement import Placement
+from cai_jax.zero.resting import Resting
 
 _PORTION_BYTES = 2**29  # on each device
 
@@ -26,29 +24,12 @@ def portions(placements: Sequence[Placement]) -> Iterator[list[int]]:
     yield portion
 
 
-@dataclasses.dataclass(frozen=True)
-class Resting:
-    """A stored array that stays in its tier until it is read."""
-
-    placement: Placement
-    stored: Any
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.placement.shape)
-
-    def on_devices(self) -> jax.Array:
-        """As a file holds it."""
-        view = self.placement.on_device.view(self.placement.fetch(self.stored))
-        return jax.random.key_data(view) if is_key(view) else view
-
-
 class _PortionHandler(ocp.type_handlers.ArrayHandler):
     """Writes what Orbax's own handler writes. That one would first copy every array to the host."""
 
     async def serialize(self, values: Any, infos: Any, args: Any = None) -> list[Any]:
         for portion in portions([value.placement for value in values]):
-            arrays = [values[index].on_devices() for index in portion]
+            arrays = [as_saved(values[index]) for index in portion]
             for write in await super().serialize(arrays, [infos[index] for index in portion]):
                 await asyncio.to_thread(write.result)
         return []

@@ -15,6 +15,7 @@ from cai_jax.checkpoint.portions import portions
 from cai_jax.errors import UsageError
 from cai_jax.layout import named_leaves
 from cai_jax.state import TrainState
+from cai_jax.zero.resting import Resting
 from cai_jax.zero.tiers import claim_room
 
 _OWNERS = {"model": "model", "opt_state": "optimizer", "counters": "kind of training state"}
@@ -76,9 +77,9 @@ def _read(checkpoint: Path, manifest: Manifest, wanted: Groups, like: TrainState
             raise damaged(checkpoint, f"{group}.{path} fails its checksum")
         if is_key(leaf := wanted[group][path]):
             return jax.random.wrap_key_data(array, dtype=leaf.dtype)
-        placement = placements[group].get(path)
-        is_parked = placement and placement.tier != "device"
-        return placement.view(placement.store(array)) if is_parked else array
+        if (placement := placements[group].get(path)) and placement.tier != "device":
+            return Resting(placement, placement.store(array))
+        return array
 
     leaves = {
         group: {path: jnp.zeros(x.shape, x.dtype) for path, x in shapes.items() if not x.size}

@@ -11,7 +11,7 @@ from typing import Any, Self
 import jax
 import orbax.checkpoint as ocp
 
-from cai_jax.checkpoint.arrays import without_empty
+from cai_jax.checkpoint.arrays import as_saved, without_empty
 from cai_jax.checkpoint.folders import (
     MANIFEST,
     STEP_PREFIX,
@@ -20,9 +20,10 @@ from cai_jax.checkpoint.folders import (
     local_folder,
 )
 from cai_jax.checkpoint.manifest import Manifest
-from cai_jax.checkpoint.portions import Resting, resting_tree_handler
+from cai_jax.checkpoint.portions import resting_tree_handler
 from cai_jax.errors import CaiError, UsageError
 from cai_jax.state import TrainState
+from cai_jax.zero.resting import Resting
 
 _UNFINISHED = f"{STEP_PREFIX}_*.orbax-checkpoint-tmp*"
 
@@ -81,7 +82,7 @@ class Writer:
         items: dict[str, Any] = {
             group: ocp.args.PyTreeSave(leaves)
             if layout.is_offloaded
-            else ocp.args.StandardSave({path: x.on_devices() for path, x in leaves.items()})
+            else ocp.args.StandardSave({path: as_saved(x) for path, x in leaves.items()})
             for group, leaves in without_empty(resting).items()
         }
         items[MANIFEST] = ocp.args.JsonSave(manifest.to_json())

@@ -20,6 +20,7 @@ from cai_jax.models.causal_lm import CausalLM
 from cai_jax.models.config import SOURCE, ModelConfig, refuse_unknown
 from cai_jax.models.name_map import StoredTensor, copy_into
 from cai_jax.state import TrainState
+from cai_jax.zero.resting import Resting
 
 type Shard = dict[str, StoredTensor]
 
@@ -61,13 +62,15 @@ def save_pretrained(
 
 
 def _language_model(state_or_model: Any) -> CausalLM:
-    model = state_or_model.model if isinstance(state_or_model, TrainState) else state_or_model
+    is_state = isinstance(state_or_model, TrainState)
+    model = state_or_model.resting_model() if is_state else state_or_model
     if not isinstance(model, CausalLM):
         raise UsageError(
             "save_pretrained takes a model built by from_pretrained or from_config, or its state, "
             f"not a {type(model).__name__}. If yours wraps such a model, pass that attribute."
         )
-    if isinstance(model.embed.embedding.get_raw_value(), jax.ShapeDtypeStruct):
+    table = model.embed.embedding.get_raw_value()
+    if isinstance(table.stored if isinstance(table, Resting) else table, jax.ShapeDtypeStruct):
         raise UsageError("An abstract state has no weights to export; restore or create one.")
     return model
 
@@ -151,6 +154,7 @@ def _assemble(name: str, tensor: StoredTensor, dtype: np.dtype) -> np.ndarray:
 
 
 def _on_host(array: Any) -> np.ndarray:
+    array = array.on_devices() if isinstance(array, Resting) else array
     if isinstance(array, jax.Array) and not array.is_fully_addressable:
         array = jax.device_put(array, array.sharding.with_memory_kind("device"))
         return multihost_utils.process_allgather(array, tiled=True)

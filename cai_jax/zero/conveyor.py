@@ -20,6 +20,9 @@ from cai_jax.inlining import inlined, is_any_call
 from cai_jax.zero.leafwise import Job, cut_by_weight
 from cai_jax.zero.placement import Placement
 
+# In units of the largest job's arrays: those arriving, being updated and leaving, and the halves of
+# a master weight beside the whole.
+IN_FLIGHT = 3.5
 _MOST_QUEUED = 4  # jobs; simulated devices deadlock when many collectives are queued
 
 
@@ -48,11 +51,12 @@ class Conveyor:
         donates: bool,
     ) -> None:
         """`result_slots` gives the slots from the results' shapes."""
-        slots = jax.tree.leaves(arguments)
+        self._structure: Any
+        slots, self._structure = jax.tree.flatten(arguments)
         shapes = like(arguments, (slot.placement.on_device.stored for slot in slots))
         program, returned = jax.make_jaxpr(function, return_shape=True)(*shapes)
         self._program, self._returned = inlined(program, is_any_call), returned
-        self._whole, self._donates = NamedSharding(mesh, P()), donates
+        self._mesh, self._whole, self._donates = mesh, NamedSharding(mesh, P()), donates
         self._inputs = dict(zip(self._program.invars, slots, strict=True))
         self._results: list[Slot] = jax.tree.leaves(result_slots(returned))
         self._parked = {v for v, slot in self._inputs.items() if slot.placement.tier != "device"}
@@ -65,7 +69,7 @@ class Conveyor:
 
     def __call__(self, *arguments: Any) -> Any:
         values = constants(self._program)
-        values |= zip(self._program.invars, jax.tree.leaves(arguments), strict=True)
+        values |= zip(self._program.invars, self._structure.flatten_up_to(arguments), strict=True)
         results: dict[int, Any] = {}
         leaving: collections.deque[_Leaving] = collections.deque()
 
@@ -96,16 +100,13 @@ class Conveyor:
 
     def peak_bytes(self) -> int:
         """On each device, beyond the arrays that rest there."""
-        needs = {}
-        for job, function in zip(self._jobs, self._functions, strict=True):
-            if function not in needs:
-                with jax.set_mesh(self._whole.mesh):
+        temporaries: dict[Any, int] = {}
+        with jax.set_mesh(self._mesh):
+            for job, function in zip(self._jobs, self._functions, strict=True):
+                if function not in temporaries:
                     compiled = function.lower(*map(self._shape, job.program.inputs)).compile()
-                needs[function] = compiled.memory_analysis().temp_size_in_bytes
-            needs[function, job.program.inputs] = needs[function] + max(
-                self._arriving(job), self._leaving(job)
-            )
-        return 2 * self._window + max(needs.values())
+                    temporaries[function] = compiled.memory_analysis().temp_size_in_bytes
+        return int(self._window * IN_FLIGHT) + max(temporaries.values())
 
     def _prefetched(self, values: Values) -> Iterator[dict[core.Var, Callable[[], jax.Array]]]:
         """For each job, what waits for its parked inputs. Later jobs' are on their way by then."""

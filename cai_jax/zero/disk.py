@@ -127,6 +127,9 @@ class DiskArray:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.__jax_array__(), dtype)
 
+    def __getitem__(self, index: Any) -> jax.Array:
+        return self.__jax_array__()[index]
+
     def __repr__(self) -> str:
         return f"DiskArray({self.dtype}{list(self.shape)} in {self.placement.folder})"
 

@@ -15,6 +15,7 @@ from jaxtyping import Array
 
 from cai_jax.hardware import is_virtual
 from cai_jax.sharding.mesh import PIPELINE, TENSOR
+from cai_jax.zero import halves
 from cai_jax.zero.disk import DiskArray
 
 type Tier = Literal["device", "host", "disk"]
@@ -33,6 +34,7 @@ class Placement:
         rest_dim: The dimension that `rest_axes` split while nothing computes with the array.
         tier: Where it rests between steps. `folder` is the disk tier's.
         copy_tier: Where a weight's compute copy and gradient lie.
+        is_halved: Whether it is stored as `Halves`: the high one in `copy_tier`, the low in `tier`.
     """
 
     mesh: Mesh
@@ -44,13 +46,14 @@ class Placement:
     tier: Tier = "device"
     copy_tier: Tier = "device"
     folder: str | None = None
+    is_halved: bool = False
 
     def moved(self, tier: Tier, folder: str | None = None) -> Self:
         return dataclasses.replace(self, tier=tier, folder=folder)
 
     @functools.cached_property
     def on_device(self) -> Self:
-        return dataclasses.replace(self, tier="device", copy_tier="device", folder=None)
+        return dataclasses.replace(self.moved("device"), copy_tier="device", is_halved=False)
 
     def working(self, dtype: Any) -> Self:
         """Of a weight's compute copy, or its gradient."""
@@ -99,6 +102,11 @@ class Placement:
         """Of one device's shard."""
         return math.prod(self.sharding.shard_shape(self.stored_shape)) * self.dtype.itemsize
 
+    @property
+    def resting_bytes(self) -> int:
+        """In its tier. A high half counts as the compute copy that it is."""
+        return self.bytes // 2 if self.is_halved else self.bytes
+
     @functools.cached_property
     def sharding(self) -> NamedSharding:
         """Of the stored array while it is on the devices."""
@@ -143,14 +151,21 @@ class Placement:
         if isinstance(stored, DiskArray):
             return stored.start_reading().result
         fetched = stored if self.tier == "device" else jax.device_put(stored, self.sharding)
+        if self.is_halved:
+            return lambda: _start_converting(fetched, halves.join, (), self.sharding)
         return lambda: fetched
 
     def start_parking(self, array: Array) -> Callable[[], Any]:
         """Starts the copy from the devices to this tier, and returns what waits for it."""
         if self.tier == "disk":
             return DiskArray.start_writing(self, array).result
-        parked = array if self.tier == "device" else jax.device_put(array, self.host_sharding)
-        return parked.block_until_ready
+        if self.is_halved:
+            high = self.host_sharding if self.copy_tier == "host" else self.sharding
+            both = _start_converting(array, halves.split, (), self.sharding)
+            array = jax.device_put(both, halves.Halves(high, self.host_sharding))  # type: ignore[arg-type]
+        elif self.tier == "host":
+            array = jax.device_put(array, self.host_sharding)
+        return functools.partial(jax.block_until_ready, array)
 
     def fetch(self, stored: Any) -> Array:
         return self.start_fetching(stored)()
@@ -159,15 +174,16 @@ class Placement:
         return array if self.tier == "device" else self.start_parking(array)()
 
     def view(self, stored: Any) -> Any:
-        """A stored array in its own shape. It is the same array unless it is padded."""
+        """A stored array in its own shape. It is the same array unless it is padded or halved."""
         if isinstance(stored, jax.ShapeDtypeStruct):
             return self.visible
-        if not self.is_padded or isinstance(stored, DiskArray):
+        if not (self.is_padded or self.is_halved) or isinstance(stored, DiskArray):
             return stored
         if isinstance(stored, jax.core.Tracer):
             return self.unpad(stored)
-        sharding = self.visible.sharding
-        view = _convert(self.fetch(stored), Placement.unpad, (self.on_device,), sharding)
+        view, sharding = self.fetch(stored), self.visible.sharding
+        if self.is_padded:
+            view = _convert(view, Placement.unpad, (self.on_device,), sharding)
         if self.tier == "device":
             return view
         return jax.device_put(view, sharding.with_memory_kind(_PINNED)).block_until_ready()
@@ -176,8 +192,6 @@ class Placement:
         """Places a JAX array, or anything that slices like a NumPy one, reading shard by shard."""
         if isinstance(value, jax.ShapeDtypeStruct):
             return self.stored
-        if self._holds(value):
-            return value
         if isinstance(value, DiskArray):
             value = jnp.asarray(value)
         if not isinstance(value, jax.Array):
@@ -198,7 +212,7 @@ class Placement:
 
     def take_over(self, stored: Any, old: "Placement") -> Any:
         """Moves an array here from another placement, and frees it there."""
-        if dataclasses.replace(old, copy_tier=self.copy_tier) == self:
+        if self == (old if old.is_halved else dataclasses.replace(old, copy_tier=self.copy_tier)):
             return stored
         moved = old.fetch(stored)
         if old.on_device != self.on_device:
@@ -206,13 +220,6 @@ class Placement:
         moved = jax.block_until_ready(self.park(moved))
         stored.delete()
         return moved
-
-    def _holds(self, value: Any) -> bool:
-        """Whether `value` rests in this tier already, just as it is stored."""
-        if isinstance(value, DiskArray):
-            return value.placement == self
-        is_pinned = self.tier == "host" and isinstance(value, jax.Array) and not self.is_padded
-        return is_pinned and (value.sharding, value.dtype) == (self.host_sharding, self.dtype)
 
     def _read_shard(self, source: Any, index: Any) -> np.ndarray:
         bounds = [part.indices(n)[:2] for part, n in zip(index, self.stored_shape, strict=True)]
@@ -237,10 +244,15 @@ def _repad(old: Placement, new: Placement, x: Array) -> Array:
 def _convert(
     x: Array, function: Any, placements: tuple[Placement, ...], to: NamedSharding
 ) -> Array:
-    with jax.set_mesh(placements[0].mesh):
-        converted = _converter(function, placements, to)(x)
     # One at a time: that bounds memory, and many queued collectives deadlock simulated devices.
-    return converted.block_until_ready()
+    return _start_converting(x, function, placements, to).block_until_ready()
+
+
+def _start_converting(
+    x: Any, function: Any, placements: tuple[Placement, ...], to: NamedSharding
+) -> Any:
+    with jax.set_mesh(to.mesh):  # type: ignore[arg-type]
+        return _converter(function, placements, to)(x)
 
 
 @functools.cache  # equal blocks have equal placements, and so share one small program

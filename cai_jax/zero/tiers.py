@@ -22,8 +22,6 @@ from cai_jax.zero.placement import Placement
 _USABLE_SHARE = 0.97
 # A weight this much smaller than the largest costs more to move than its memory is worth.
 _NEGLIGIBLE_SHARE = 2**-10
-# While streaming: one weight's arrays arriving, one's being updated with temporaries, one's leaving.
-_IN_FLIGHT = 4
 _GUESSED_ACTIVATION_SHARE = 0.2
 
 
@@ -47,13 +45,12 @@ def device_budget(mesh: Mesh, strategy: Strategy) -> int | None:
     """The bytes that a step may take on each device; None where there is no limit."""
     limit = hardware.memory_limit(_local_devices(mesh)[0])
     usable = limit and int(limit * _USABLE_SHARE)
-    asked = strategy.memory_budget_gib and int(strategy.memory_budget_gib * GIB)
-    return min(filter(None, (usable, asked)), default=None)
+    asked = strategy.memory_budget_gib and math.ceil(strategy.memory_budget_gib * GIB)
+    return min((int(size) for size in (usable, asked) if size), default=None)
 
 
-def streaming_bytes(families: Iterable[Family]) -> int:
-    """What the update needs on a device besides the arrays that rest there."""
-    return _IN_FLIGHT * max((each.bytes for each in families if each.is_trained), default=0)
+def _largest_bytes(families: Iterable[Family]) -> int:
+    return max(each.bytes for each in families if each.is_trained)
 
 
 def assign_tiers(
@@ -75,7 +72,9 @@ def assign_tiers(
             weight = dataclasses.replace(weight, copy_tier="host")
         if to_free > 0 if is_trained else streams_weights:
             to_free -= family.bytes * is_trained
-            weight, optimizer = weight.moved("host"), tuple(p.moved("host") for p in optimizer)
+            optimizer = tuple(placement.moved("host") for placement in optimizer)
+            is_halved = is_trained and strategy.precision in ("bf16", "fp8")
+            weight = dataclasses.replace(weight, tier="host", is_halved=is_halved)
         assigned[index] = Family(weight, optimizer, is_trained)
     if strategy.offload_dir is None:
         return assigned
@@ -85,12 +84,12 @@ def assign_tiers(
     by_default = overflow if strategy.offload == "auto" else movable
     to_disk = by_default if strategy.disk_share is None else strategy.disk_share * movable
     for index in order:
-        optimizer = list(assigned[index].optimizer)
-        for number, placement in enumerate(optimizer):
+        moved = list(assigned[index].optimizer)
+        for number, placement in enumerate(moved):
             if to_disk > 0 and placement.tier == "host":
                 to_disk -= placement.bytes
-                optimizer[number] = placement.moved("disk", strategy.offload_dir)
-        assigned[index] = assigned[index]._replace(optimizer=tuple(optimizer))
+                moved[number] = placement.moved("disk", strategy.offload_dir)
+        assigned[index] = assigned[index]._replace(optimizer=tuple(moved))
     return assigned
 
 
@@ -126,7 +125,7 @@ def working_bytes(families: Iterable[Family], strategy: Strategy, tier: str) -> 
 def host_bytes(families: Sequence[Family], strategy: Strategy) -> int:
     """For each device, with room for the arrays in flight and the gaps in XLA's pool."""
     held = _bytes(families, "host") + working_bytes(families, strategy, "host")
-    return held and held + streaming_bytes(families) // 2
+    return held and held + 2 * _largest_bytes(families)
 
 
 def claim_room(
@@ -155,7 +154,7 @@ def claim_room(
             f"device(s), and {_gib(capacity)} can be pinned. {fix}."
         )
     if strategy.offload_dir and (on_disk := _bytes(families, "disk") - _bytes(since, "disk")) > 0:
-        _check_disk(strategy.offload_dir, (on_disk + streaming_bytes(families)) * len(devices))
+        _check_disk(strategy.offload_dir, (on_disk + 2 * _largest_bytes(families)) * len(devices))
     pinned_pool.reserve(devices, needed)
 
 
@@ -193,7 +192,7 @@ def _on_device(family: Family) -> Family:
 
 
 def _bytes(families: Iterable[Family], tier: str) -> int:
-    return sum(each.bytes for family in families for each in family.members if each.tier == tier)
+    return sum(p.resting_bytes for family in families for p in family.members if p.tier == tier)
 
 
 def _local_devices(mesh: Mesh) -> list[jax.Device]:

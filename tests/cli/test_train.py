@@ -48,6 +48,15 @@ def test_a_resume_on_other_devices_takes_the_same_steps(cai, finished_run, tmp_p
     assert forked == pytest.approx({step: losses[step] for step in (3, 4)}, rel=1e-5)
 
 
+def test_gemini_with_a_disk_tier_takes_the_same_steps(cai, finished_run, tmp_path):
+    flags = "-p gemini --offload_dir scratch -o fork --export tuned"
+    outcome = cai(f"train -f {finished_run}/step_2 {flags}")
+    assert outcome.status == 0 and "offload optimizer" in outcome.out
+    losses = tensorboard_scalars(finished_run / "tensorboard", "loss")
+    forked = tensorboard_scalars(tmp_path / "fork/tensorboard", "loss")
+    assert forked == pytest.approx({step: losses[step] for step in (3, 4)}, rel=1e-5)
+
+
 def test_a_folder_with_weights_is_fine_tuned_for_an_epoch(cai, finished_run, inputs, tmp_path):
     (tmp_path / "run.toml").write_text(f'config = "{finished_run}/model"\nlr = 1.0\ndevices = 1')
     outcome = cai(f"train run.toml -d {inputs}/other.txt --max-length 32 --lr 0 -a --export same")

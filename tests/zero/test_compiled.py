@@ -23,11 +23,11 @@ def llama(depth, rows=1, **options):
 
 
 def test_with_everything_offloaded_the_gpu_holds_as_much_at_any_depth():
-    shallow, deep = (llama(depth, offload="all", remat="offload") for depth in (4, 7))
+    shallow, deep = (llama(depth, offload="all") for depth in (4, 6))
     added = deep.parameter_count - shallow.parameter_count
     assert deep.bytes - shallow.bytes < 0.1 * added  # of 16 bytes for each, and the activations
     sizes, passes = deep.compiled.memory_analysis(), deep.compiled.passes.memory_analysis()
-    assert sizes.host_argument_size_in_bytes == pytest.approx(14 * deep.parameter_count, rel=0.01)
+    assert sizes.host_argument_size_in_bytes == pytest.approx(12 * deep.parameter_count, rel=0.01)
     for size in (passes.host_argument_size_in_bytes, passes.host_output_size_in_bytes):
         assert size == pytest.approx(2 * deep.parameter_count, rel=0.01)
 

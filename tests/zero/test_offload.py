@@ -9,9 +9,12 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 import cai_jax as cai
 from cai_jax.host_memory import GIB
+from cai_jax.zero import halves
 from cai_jax.zero.disk import DiskArray
 from tests.parity import SGD, assert_close, assert_parity, mesh_of
 from tests.pipeline.models import Chain, Tangled
@@ -109,6 +112,44 @@ def test_fp16_skips_and_rescales_as_it_does_on_the_device():
     assert_close(state.to_leaves(), expected.to_leaves(), tolerance=2**-9)
 
 
+@given(st.lists(st.integers(0, 2**32 - 1), min_size=6, max_size=6))
+@example([0x7FFFFFFF, 0x7F7FFFFF, 0xFF800000, 0x80000000, 0x3F808000, 0x3F818000])
+def test_halves_hold_every_bit_and_the_nearest_bf16(bits):
+    weights = np.array(bits, np.uint32).view(np.float32)
+    both, is_number = jax.jit(halves.split)(weights), ~np.isnan(weights)
+    joined, high = np.asarray(jax.jit(halves.join)(both)), np.asarray(both.high)
+    assert (joined.view(np.uint32) == bits)[is_number].all()
+    assert np.isnan(joined[~is_number]).all() and np.isnan(high[~is_number]).all()
+    is_tie = np.array(bits) % 2**16 == 2**15
+    assert (high == weights.astype(jnp.bfloat16))[is_number & ~is_tie].all()
+
+
+@pytest.mark.parametrize("offload", ["optimizer", "all"])
+def test_in_bf16_half_of_each_master_is_its_compute_copy(offload):
+    def model_fn():
+        model = Mlp()
+        model.down.dtype = jnp.float32  # its copy is then an array of its own
+        return model
+
+    (state, _), (expected, _) = (
+        train(cai.Strategy(offload=each), model_fn, optimizer=CLIPPED) for each in (offload, "none")
+    )
+    assert_close(state.to_leaves(), expected.to_leaves())
+    assert {leaf.dtype.itemsize for leaf in jax.tree.leaves(state.arrays.params)} == {2}
+    assert [x.dtype for x in state.rounded] == [x.dtype for x in expected.rounded]
+
+
+def test_import_and_export_of_an_offloaded_model(tmp_path):
+    sizes = {"n_layer": 1, "n_embd": 8, "n_head": 2, "vocab_size": 33, "n_positions": 8}
+    original = cai.from_config("gpt2", **sizes)()
+    cai.save_pretrained(tmp_path / "a", original)
+    strategy = cai.Strategy(offload="all")
+    state = cai.create_state(cai.from_pretrained(tmp_path / "a"), SGD, mesh_of(data=2), strategy)
+    cai.save_pretrained(tmp_path / "b", state)
+    first, second = ((tmp_path / name / "model.safetensors").read_bytes() for name in "ab")
+    assert first == second
+
+
 def wide_chain():
     rngs, model = nnx.Rngs(1), Chain(0)
     model.first, model.last = nnx.Linear(5, 128, rngs=rngs), nnx.Linear(128, 3, rngs=rngs)
@@ -118,7 +159,7 @@ def wide_chain():
 
 @pytest.mark.parametrize(
     ("mebibytes", "offload", "on_host"),
-    [(64, "none", [0]), (5.5, "optimizer", range(1, 24)), (4, "optimizer", range(10, 30))],
+    [(64, "none", [0]), (5.5, "optimizer", range(1, 24)), (3, "all", range(24))],
 )
 def test_auto_moves_only_what_does_not_fit(mebibytes, offload, on_host):
     mesh, budget = mesh_of(data=1), mebibytes * 2**20

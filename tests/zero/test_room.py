@@ -67,7 +67,7 @@ def test_a_disk_that_fills_up_is_a_clear_error_and_the_checkpoint_stays(tmp_path
     handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (8, limits[1]))
     try:
-        with pytest.raises(cai.CaiError, match="The disk tier in .* failed.*resume from the last"):
+        with pytest.raises(cai.CaiError, match=r"The disk tier in .* failed.*resume from the last"):
             step(state, BATCH)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
@@ -87,7 +87,7 @@ def test_only_the_scratch_of_runs_that_have_ended_is_removed(tmp_path):
 
 @pytest.mark.parametrize("wrap", [optax.MultiSteps, optax.apply_if_finite])
 def test_an_optimizer_that_spans_all_weights_is_refused(wrap):
-    with pytest.raises(cai.UsageError, match="spans several, as optax.MultiSteps"):
+    with pytest.raises(cai.UsageError, match=r"spans several, as optax\.MultiSteps"):
         state = create(optimizer=wrap(SGD, 2), offload="optimizer")
         step_of(state)(state, BATCH)
 
