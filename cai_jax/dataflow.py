@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend import core, source_info_util
 
 type Atom = core.Var | core.Literal
@@ -66,7 +67,7 @@ class Slice:
 
         def names(atoms: Sequence[Any]) -> Hashable:
             return tuple(
-                (x.aval, repr(x.val) if isinstance(x, core.Literal) else numbers[x]) for x in atoms
+                (x.aval, numbers[x] if isinstance(x, core.Var) else _bits(x)) for x in atoms
             )
 
         steps = tuple((eqn.primitive, parameters(eqn), names(eqn.invars)) for eqn in self.eqns)
@@ -81,6 +82,11 @@ class Slice:
 
     def __hash__(self) -> int:
         return hash(self._form)
+
+
+def _bits(literal: core.Literal) -> bytes:
+    """Its `repr` would round it as NumPy's print options say."""
+    return np.asarray(literal.val).tobytes()
 
 
 def frozen(value: Any, of_leaf: Callable[[Any], Hashable] = lambda leaf: leaf) -> Hashable:

@@ -144,13 +144,15 @@ class Forward:
 
     def rounded(self, params: tuple[Any, ...]) -> Arrays:
         """The copies, from the stored master weights."""
+
+        def copy_of(copy: Placement, is_half: bool, master: Placement, stored: Any) -> Array:
+            if is_half:
+                return stored.high
+            # Waits for each, or all the masters would be on their way to the devices at once.
+            return copy.start_parking(master.fetch(stored).astype(copy.dtype, copy=True))()
+
         masters = self.stored.placements.params
-        return tuple(
-            x.high if is_half else copy.park(master.fetch(x).astype(copy.dtype, copy=True))
-            for copy, is_half, master, x in zip(
-                self.copies, self.is_high_half, masters, params, strict=False
-            )
-        )
+        return tuple(map(copy_of, self.copies, self.is_high_half, masters, params))
 
     def _model(self, params: Arrays, frozen: Arrays, buffers: Arrays) -> nnx.Module:
         model = self.layout.module(params, frozen, buffers)

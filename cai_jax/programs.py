@@ -39,6 +39,7 @@ class Program:
     strategy: Strategy  # with "auto" resolved
     arguments: tuple[Parts[Any], tuple[Any, ...], PyTree]  # shapes and shardings
     function: Any
+    executable: Any = None  # if the user has compiled it, perhaps with other options
 
     @property
     def layout(self) -> Layout:
@@ -50,8 +51,19 @@ class Program:
 
     @functools.cached_property
     def bytes(self) -> int:
-        """On each device. This compiles it, and the call reuses that."""
-        return program_bytes(self.lower().compile())
+        """On each device."""
+        return program_bytes(self._compiled)
+
+    @functools.cached_property
+    def host_bytes(self) -> int:
+        """For each device."""
+        sizes = self._compiled.memory_analysis()
+        return sizes.host_argument_size_in_bytes + sizes.host_temp_size_in_bytes
+
+    @functools.cached_property
+    def _compiled(self) -> Any:
+        """Calling `function` reuses this compilation."""
+        return self.executable or self.lower().compile()
 
 
 class Compiler:
@@ -87,8 +99,8 @@ class Compiler:
 
     def choose(self) -> Program:
         forward = self._forward
-        if forward.training and forward.layout.has_guessed_tiers:
-            return self._gemini()
+        if forward.training and self._strategy.offload == "auto" and self._budget:
+            return self._gemini(self._budget)
         # Recomputing hides behind the weights' copies, and makes memory independent of depth.
         streams = self._strategy.offload == "all" and not forward.plan
         return self._with_least_recomputation(forward, "offload" if streams else None)
@@ -115,39 +127,43 @@ class Compiler:
 
         return self._build(forward, least_recomputation(strategy, self._depth, excess))
 
-    def _gemini(self) -> Program:
+    def _gemini(self, budget: int) -> Program:
         """Keeps on the devices all that fits beside the compiled passes."""
-        layout, budget = self._forward.layout, self._budget
-        assert budget
-
-        def placed(streams_weights: bool, to_free: float) -> Forward:
-            tiered = layout.with_tiers(streams_weights, to_free)
-            return dataclasses.replace(self._forward, layout=tiered, stored=tiered)
-
-        if not layout.is_offloaded:
-            program = self._with_least_recomputation(placed(False, 0))
+        layout = self._forward.layout
+        # Tiers that a step has settled stay as they are, unless this batch needs more room.
+        if not (layout.has_guessed_tiers and layout.is_offloaded):
+            settled = dataclasses.replace(layout, has_guessed_tiers=False)
+            program = self._with_least_recomputation(self._in(settled))
             if program.bytes <= budget:
                 return program
         recomputes = (self._strategy.microbatches or 1) < _MICROBATCHES_WORTH_MOVING_FOR
-        for streams_weights in (False, True)[layout.streams_weights :]:
-            forward = placed(streams_weights, math.inf)
-            program = self._with_least_recomputation(forward, "full" if recomputes else None)
+        remat = "full" if recomputes else None
+        ways = [(False, remat)] * (not layout.streams_weights) + [(True, remat)]
+        ways += [(True, "offload")] * (not self._forward.plan)
+        for streams_weights, remat in ways:
+            forward = self._in(layout.with_tiers(streams_weights, math.inf))
+            program = self._with_least_recomputation(forward, remat)
             if program.bytes <= budget:
-                break
-        if program.bytes > budget:
-            return program
-        # Whatever else stays on the devices leaves the passes' program as it is.
-        movable = tiers.resident_bytes(placed(streams_weights, 0).layout.families)
-        movable -= tiers.resident_bytes(forward.layout.families)
-        to_free, passes = max(movable - (budget - program.bytes), 1), program.function
+                return self._refilled(program, streams_weights, budget)
+        return program
+
+    def _refilled(self, program: Program, streams_weights: bool, budget: int) -> Program:
+        """With as much state back on the devices as fits. The passes' program stays as it is."""
+        layout, step = program.layout, program.function
+        movable = tiers.resident_bytes(layout.with_tiers(streams_weights, 0).families)
+        movable -= tiers.resident_bytes(layout.families)
+        to_free = max(movable - (budget - program.bytes), 1)
         while to_free < movable:
-            forward = placed(streams_weights, to_free)
-            step = OffloadedStep.of(forward, passes.passes, passes.arguments)
-            fuller = Program(forward, program.strategy, self._arguments(forward), step)
+            forward = self._in(layout.with_tiers(streams_weights, to_free))
+            function = OffloadedStep.of(forward, step.passes, step.arguments)
+            fuller = Program(forward, program.strategy, self._arguments(forward), function)
             if fuller.bytes <= budget:
                 return fuller
             to_free += max(fuller.bytes - budget, movable // 100)
         return program
+
+    def _in(self, layout: Layout) -> Forward:
+        return dataclasses.replace(self._forward, layout=layout, stored=layout)
 
     def _without_deadlock(self, forward: Forward, strategy: Strategy) -> Program:
         """Only the compiled program shows which of a pipeline's branches would deadlock."""

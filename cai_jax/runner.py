@@ -27,7 +27,8 @@ from cai_jax.stages import Lowered
 from cai_jax.state import TrainState, check_strategy
 from cai_jax.strategy import Strategy
 from cai_jax.zero import tiers
-from cai_jax.zero.halves import Halves
+from cai_jax.zero.disk import DiskArray
+from cai_jax.zero.placement import Placement, is_abstract
 
 # The host reads a step's report this many steps later: the devices always have work queued, but
 # never so much that its batches fill their memory, or its collectives deadlock simulated ones.
@@ -56,13 +57,13 @@ class Runner:
             return Lowered(program.lower(), functools.partial(self._with_executable, program))
 
     def resolved_strategy(self, state: TrainState, batch: PyTree) -> Strategy:
-        """The strategy with what `remat="auto"` chose for these arguments."""
+        """The strategy with what its "auto" settings became for these arguments."""
         with self._tracing():
             return self._program(_current(state), batch).strategy
 
     def _with_executable(self, program: Program, executable: jax.stages.Compiled) -> Any:
         """This step, running `program` as it was compiled, perhaps with other options."""
-        step, compiled = copy.copy(self), dataclasses.replace(program, function=executable)
+        step, compiled = copy.copy(self), dataclasses.replace(program, executable=executable)
         step._programs = {key: compiled for key, each in self._programs.items() if each is program}
         return step
 
@@ -70,20 +71,22 @@ class Runner:
         with self._tracing():
             state = _current(state)
             program = self._program(state, batch)
-            _check_usable(state.arrays.params[0])
-            arrays = state.arrays
-            rounded: tuple[jax.Array, ...] = ()
+            _check_usable(state)
+            if state.layout.is_offloaded and not state.rounded:  # no step has placed its arrays
+                state.arrays = state.layout.map(Placement.adopt, state.arrays)
             if self._training:
                 _check_fits(program)
-                if state.layout.undecided or state.layout.has_guessed_tiers:
+                if state.layout != program.layout:
                     state = state.moved_to(program.layout)
-                arrays, rounded = state.arrays, state.rounded
-                rounded = rounded or program.forward.rounded(arrays.params)
+                arrays = state.arrays
+                rounded = state.rounded or program.forward.rounded(arrays.params)
             elif state.layout.is_offloaded:
-                state.rounded = rounded = state.rounded or program.forward.rounded(arrays.params)
-                arrays = without_masters(arrays)
+                state.rounded = state.rounded or program.forward.rounded(state.arrays.params)
+                arrays, rounded = without_masters(state.arrays), state.rounded
+            else:
+                arrays, rounded = state.arrays, ()
             batch = place_batch(batch, program.arguments[2])
-            return state.layout, program.function(arrays, rounded, batch)
+            return state.layout, (program.executable or program.function)(arrays, rounded, batch)
 
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[None]:
@@ -158,18 +161,23 @@ def _with_advice(strategy: Strategy) -> Iterator[None]:
 def _check_fits(program: Program) -> None:
     """An offloaded step that ran out of memory halfway would lose the state."""
     layout = program.layout
-    if not layout.is_offloaded or not (budget := tiers.device_budget(layout.mesh, layout.strategy)):
-        return
-    if program.bytes > budget:
-        raise tiers.too_large_for_device("step", program.bytes, budget, program.strategy)
+    uses_host = layout.is_offloaded or program.strategy.remat == "offload"
+    if uses_host and (budget := tiers.device_budget(layout.mesh, layout.strategy)):
+        if program.bytes > budget:
+            raise tiers.too_large_for_device("step", program.bytes, budget, program.strategy)
+        tiers.check_step_fits_host(program.host_bytes, layout.mesh)
 
 
-def _check_usable(array: Any) -> None:
-    if isinstance(array, jax.ShapeDtypeStruct):
+def _check_usable(state: TrainState) -> None:
+    # One program takes all the arrays at once, but an offloaded step may have stopped halfway.
+    arrays = (state.arrays, state.rounded) if state.layout.is_offloaded else state.arrays.params[0]
+    if is_abstract(arrays):
         raise UsageError(
             "An abstract state has no values; use cai.create_state, or step.lower(...)."
         )
-    if isinstance(array, jax.Array | Halves) and array.is_deleted():
+    if any(
+        isinstance(x, jax.Array | DiskArray) and x.is_deleted() for x in jax.tree.leaves(arrays)
+    ):
         raise UsageError(
             "An earlier step took over this state's memory; go on with the state that it returned: "
             "`state, metrics = train_step(state, batch)`."

@@ -41,9 +41,8 @@ class TrainState:
         # The parameters in the compute type, if a step has left them for the next one. They are a
         # cache and no part of the pytree, so a state that was made any other way cannot be stale.
         self.rounded = rounded
-        self._shown: dict[
-            tuple[str, str], Any
-        ] = {}  # the arrays in `model` and `opt_state` at first
+        # The arrays that `model` and `opt_state` were given, by part and path.
+        self._shown: dict[tuple[str, str], Any] = {}
 
     @functools.cached_property
     def model(self) -> Any:
@@ -117,7 +116,7 @@ class TrainState:
     def moved_to(self, layout: Layout) -> Self:
         """The same values in another layout. Each array that has to move is freed as it does."""
         claim_room(layout.families, layout.strategy, since=self.layout.families)
-        arrays = list(itertools.chain(*self.arrays))
+        arrays, self.rounded = list(itertools.chain(*self.arrays)), ()
         old, new = (list(itertools.chain(*each.placements)) for each in (self.layout, layout))
         # Those that leave the devices go first, to make room.
         for index in sorted(range(len(arrays)), key=lambda index: new[index].tier == "device"):

@@ -75,8 +75,9 @@ class EvalStep(Runner):
 
 
 def _has_no_fp8_history(state: Any) -> bool:
-    """Waits for the devices, but only for a state that no step has just returned."""
-    if not isinstance(state, TrainState) or state.rounded:
+    """Waits for the devices, unless the copies show that a training step made this state."""
+    # Evaluation too leaves copies with an offloaded state.
+    if not isinstance(state, TrainState) or (state.rounded and not state.layout.is_offloaded):
         return False
     history = state.counters.fp8_history
     has_values = isinstance(history, jax.Array) and not history.is_deleted()

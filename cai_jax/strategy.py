@@ -103,7 +103,8 @@ class Strategy:
         offload_dir: A folder for offloaded optimizer state, which then rests on its disk.
         disk_share: How much of that does. By default all, but under "auto" what the host has no
             room for.
-        memory_budget_gib: The most that a step may take of each GPU, for the two "auto" settings.
+        memory_budget_gib: How much of each GPU the two "auto" settings fill. A state, or an
+            offloaded step, that needs more is refused.
         xla_options: Compiler options for the step, over our defaults. `XLA_FLAGS` wins over both.
         sharding_rules: Regular expressions, searched in dotted parameter paths, to partition specs
             over "tensor". The first match wins, over annotated and inferred specs alike.

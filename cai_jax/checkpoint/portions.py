@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 import orbax.checkpoint as ocp
 
 from cai_jax.checkpoint.arrays import as_saved
@@ -39,5 +40,7 @@ class _PortionHandler(ocp.type_handlers.ArrayHandler):
 
 
 def resting_tree_handler() -> ocp.PyTreeCheckpointHandler:
-    registry = ocp.type_handlers.create_type_handler_registry((Resting, _PortionHandler()))
+    registry = ocp.type_handlers.create_type_handler_registry()
+    # Orbax logs a warning if nothing handles `jax.Array`, and allows only one such handler.
+    registry.add(jax.Array, _PortionHandler(), lambda kind: kind in (Resting, jax.Array))
     return ocp.PyTreeCheckpointHandler(type_handler_registry=registry)

@@ -69,7 +69,10 @@ def _read(checkpoint: Path, manifest: Manifest, wanted: Groups, like: TrainState
         group: _targets(checkpoint, group, manifest.arrays[group], without_keys(leaves))
         for group, leaves in wanted.items()
     }
-    claim_room(layout.families, layout.strategy)
+    families = layout.families
+    if "opt_state" not in wanted:
+        families = [family._replace(optimizer=()) for family in families]
+    claim_room(families, layout.strategy)
     placements = layout.by_group(layout.placements)
 
     def revive(group: str, path: str, array: jax.Array) -> Any:

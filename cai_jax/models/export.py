@@ -20,6 +20,7 @@ from cai_jax.models.causal_lm import CausalLM
 from cai_jax.models.config import SOURCE, ModelConfig, refuse_unknown
 from cai_jax.models.name_map import StoredTensor, copy_into
 from cai_jax.state import TrainState
+from cai_jax.zero.placement import is_abstract
 from cai_jax.zero.resting import Resting
 
 type Shard = dict[str, StoredTensor]
@@ -70,7 +71,7 @@ def _language_model(state_or_model: Any) -> CausalLM:
             f"not a {type(model).__name__}. If yours wraps such a model, pass that attribute."
         )
     table = model.embed.embedding.get_raw_value()
-    if isinstance(table.stored if isinstance(table, Resting) else table, jax.ShapeDtypeStruct):
+    if is_abstract(table.stored if isinstance(table, Resting) else table):
         raise UsageError("An abstract state has no weights to export; restore or create one.")
     return model
 

@@ -23,7 +23,7 @@ class Result:
     parameters: int
     layout: str
     mesh: dict[str, int]
-    strategy: dict[str, Any]  # with what "auto" chose for `remat`
+    strategy: dict[str, Any]  # with what "auto" chose
     tuning: str | None  # what became of a saved one
     rows: int
     length: int

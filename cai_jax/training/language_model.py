@@ -58,10 +58,11 @@ def train(given: Settings) -> None:
 
     # What had a default that depends on the run is fixed now, so that a resume keeps it.
     usual_warmup = min(steps // 10, LONGEST_DEFAULT_WARMUP)
+    scratch = {"offload_dir": strategy.offload_dir} if strategy.offload_dir else {}  # absolute
     options = dataclasses.replace(
         options,
         max_length=length,
-        strategy=options.strategy | {"precision": strategy.precision},
+        strategy=options.strategy | {"precision": strategy.precision} | scratch,
         warmup_steps=usual_warmup if options.warmup_steps is None else options.warmup_steps,
     )
     optimizer = recipe.optimizer_for(options, steps)
@@ -138,6 +139,9 @@ def _complete(given: Settings, checkpoint: Path | None) -> TrainOptions:
     if given.get("save_dir", recorded["save_dir"]) != recorded["save_dir"]:
         for output in ("export", "tensorboard_dir"):  # a fork leaves the first run's alone
             recorded.pop(output, None)
+    if given.get("strategy", {}).get("offload") == "none":  # no flag could unset these
+        for name in ("offload_dir", "disk_share"):
+            recorded.get("strategy", {}).pop(name, None)
     settings = merge(recorded, given)
     for name in _FIXED_FOR_A_RUN:
         if settings.get(name) != recorded.get(name):

@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import fcntl
 import math
+import os
 import shutil
 import tempfile
 import threading
@@ -35,7 +36,7 @@ class _Scratch:
         fcntl.flock(lock, fcntl.LOCK_EX)
         Path(lock.name).rename(self.path / _LOCK)  # so that no other run sees it unlocked
         weakref.finalize(self, lock.close)
-        weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
+        weakref.finalize(self, _remove, self.path, os.getpid())
         # Nothing here has to survive a crash, so nothing waits for the disk to confirm it.
         self.context = ts.Context({"file_io_sync": False})
         _SCRATCH_IN[parent] = self
@@ -43,6 +44,11 @@ class _Scratch:
 
 _SCRATCH_IN = weakref.WeakValueDictionary[str, _Scratch]()
 _OPENING = threading.Lock()
+
+
+def _remove(folder: Path | str, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child ends while its parent trains on
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def remove_abandoned(parent: str) -> None:
@@ -62,7 +68,7 @@ class _File:
             with _OPENING:
                 self._scratch = _SCRATCH_IN.get(placement.folder) or _Scratch(placement.folder)
             path = tempfile.mkdtemp(dir=self._scratch.path)
-            weakref.finalize(self, shutil.rmtree, path, ignore_errors=True)
+            weakref.finalize(self, _remove, path, os.getpid())
             rows, *rest = placement.sharding.shard_shape(placement.stored_shape)
             pieces = math.ceil(placement.bytes / _CHUNK_BYTES)
             self.store = ts.open(

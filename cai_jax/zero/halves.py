@@ -15,9 +15,6 @@ class Halves:
     high: BFloat16[Array, "*shape"]
     low: UInt16[Array, "*shape"]
 
-    def is_deleted(self) -> bool:
-        return self.low.is_deleted()
-
     def delete(self) -> None:
         self.high.delete()
         self.low.delete()

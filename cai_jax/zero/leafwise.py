@@ -99,8 +99,9 @@ def _follow_owners(
         if len(whole) > 1:
             raise UsageError(
                 f"Offloading updates one weight at a time, but the optimizer's `{eqn.primitive}` "
-                "spans several, as optax.MultiSteps, apply_if_finite and flatten do. Remove that: "
-                "use Strategy(microbatches=...), and non-finite steps are skipped already."
+                "spans several, as optax.MultiSteps, apply_if_finite, flatten and novograd do. Use "
+                'another optimizer, or offload="none". Strategy(microbatches=...) accumulates, and '
+                "non-finite steps are skipped already."
             )
         is_mixed = any(rounds.get(var) for var in inputs if var not in owners)
         candidates = whole or (set() if is_mixed else {owners[var] for var in owned})

@@ -119,7 +119,11 @@ class Placement:
         return NamedSharding(mesh, self.stored_spec, memory_kind=_PINNED)
 
     @functools.cached_property
-    def stored(self) -> jax.ShapeDtypeStruct:
+    def stored(self) -> Any:
+        """A `ShapeDtypeStruct`, or `Halves` of them."""
+        if self.is_halved:
+            low = dataclasses.replace(self, dtype=jnp.dtype(jnp.uint16), is_halved=False)
+            return halves.Halves(self.working(jnp.bfloat16).stored, low.stored)
         sharding = self.host_sharding if self.tier == "host" else self.sharding
         return jax.ShapeDtypeStruct(self.stored_shape, self.dtype, sharding=sharding)
 
@@ -160,12 +164,15 @@ class Placement:
         if self.tier == "disk":
             return DiskArray.start_writing(self, array).result
         if self.is_halved:
-            high = self.host_sharding if self.copy_tier == "host" else self.sharding
-            both = _start_converting(array, halves.split, (), self.sharding)
-            array = jax.device_put(both, halves.Halves(high, self.host_sharding))  # type: ignore[arg-type]
-        elif self.tier == "host":
-            array = jax.device_put(array, self.host_sharding)
-        return functools.partial(jax.block_until_ready, array)
+            array = _start_converting(array, halves.split, (), self.sharding)
+        parked = self.adopt(array) if self.tier == "host" else array
+        return functools.partial(jax.block_until_ready, parked)
+
+    def adopt(self, stored: Any) -> Any:
+        """Puts a stored array back in its tier, wherever `jax.tree.map` has left it."""
+        if self.tier == "disk":
+            return stored if isinstance(stored, DiskArray) else self.store(stored)
+        return jax.device_put(stored, jax.tree.map(lambda x: x.sharding, self.stored))
 
     def fetch(self, stored: Any) -> Array:
         return self.start_fetching(stored)()
@@ -175,7 +182,7 @@ class Placement:
 
     def view(self, stored: Any) -> Any:
         """A stored array in its own shape. It is the same array unless it is padded or halved."""
-        if isinstance(stored, jax.ShapeDtypeStruct):
+        if is_abstract(stored):
             return self.visible
         if not (self.is_padded or self.is_halved) or isinstance(stored, DiskArray):
             return stored
@@ -231,6 +238,10 @@ class Placement:
 
     def _axes(self, dim: int) -> tuple[str, ...]:
         return (TENSOR,) * (dim == self.tensor_dim) + self.rest_axes * (dim == self.rest_dim)
+
+
+def is_abstract(stored: Any) -> bool:
+    return any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(stored))
 
 
 def _cast_and_pad(placement: Placement, x: Array) -> Array:

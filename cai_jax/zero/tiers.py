@@ -146,16 +146,16 @@ def claim_room(
     ours = max(pinned_pool.reserved_bytes(devices[0]), _bytes(since, "host"))
     capacity = min(capacity, psutil.virtual_memory().available // len(devices) + ours)
     if needed > capacity:
-        fix = "Add offload_dir, or raise disk_share"
-        if capacity == host_memory.pool_cap_bytes() < host_memory.pinnable_bytes() - GIB:
-            fix = f"Import cai_jax before using JAX's devices, or raise {host_memory.CAP_VARIABLE}"
-        raise UsageError(
-            f"Offloading needs {_gib(needed)} of host memory for each of {len(devices)} "
-            f"device(s), and {_gib(capacity)} can be pinned. {fix}."
-        )
+        raise _too_large_for_host(needed, capacity, mesh, "Add offload_dir, or raise disk_share")
     if strategy.offload_dir and (on_disk := _bytes(families, "disk") - _bytes(since, "disk")) > 0:
         _check_disk(strategy.offload_dir, (on_disk + 2 * _largest_bytes(families)) * len(devices))
     pinned_pool.reserve(devices, needed)
+
+
+def check_step_fits_host(needed: int, mesh: Mesh) -> None:
+    """Only a compiled step shows how much its activations add to the state."""
+    if needed > (capacity := _host_capacity(mesh)):
+        raise _too_large_for_host(needed, capacity, mesh, 'Try more microbatches, or remat="full"')
 
 
 def too_large_for_device(what: str, needed: int, budget: int, strategy: Strategy) -> UsageError:
@@ -164,6 +164,15 @@ def too_large_for_device(what: str, needed: int, budget: int, strategy: Strategy
         f"The {what} needs {_gib(needed)} of GPU memory on each device, and {_gib(budget)} may be "
         f"used. Try {fixes.get(strategy.offload, 'more microbatches')}, more devices, or a higher "
         f"{'memory_budget_gib' if strategy.memory_budget_gib else 'XLA_CLIENT_MEM_FRACTION'}."
+    )
+
+
+def _too_large_for_host(needed: int, capacity: int, mesh: Mesh, fix: str) -> UsageError:
+    if capacity == host_memory.pool_cap_bytes() < host_memory.pinnable_bytes() - GIB:
+        fix = f"Import cai_jax before using JAX's devices, or raise {host_memory.CAP_VARIABLE}"
+    return UsageError(
+        f"Offloading needs {_gib(needed)} of host memory for each of {len(_local_devices(mesh))} "
+        f"device(s), and {_gib(capacity)} can be pinned. {fix}."
     )
 
 

@@ -8,6 +8,7 @@ import pytest
 
 from cai_jax import models
 from cai_jax.checkpoint import list_checkpoints, read_manifest
+from cai_jax.training.run_folder import recorded_settings
 from tests.training.recording import tensorboard_scalars
 
 # A process that a shell starts with & ignores SIGINT, and so do its children.
@@ -55,6 +56,10 @@ def test_gemini_with_a_disk_tier_takes_the_same_steps(cai, finished_run, tmp_pat
     losses = tensorboard_scalars(finished_run / "tensorboard", "loss")
     forked = tensorboard_scalars(tmp_path / "fork/tensorboard", "loss")
     assert forked == pytest.approx({step: losses[step] for step in (3, 4)}, rel=1e-5)
+    recorded = recorded_settings(tmp_path / "fork/step_4")["strategy"]
+    assert recorded["offload_dir"] == str(tmp_path / "scratch")
+    outcome = cai("train -f fork --offload none")
+    assert outcome.status == 0 and "offload optimizer" not in outcome.out
 
 
 def test_a_folder_with_weights_is_fine_tuned_for_an_epoch(cai, finished_run, inputs, tmp_path):

@@ -58,13 +58,36 @@ def matrices(params):
         optax.chain(optax.clip_by_global_norm(0.1), optax.adamw(0.01, eps=1e-3, mask=matrices)),
         optax.chain(optax.lamb(optax.linear_schedule(0.1, 0, 5), eps=1e-3), CLIPPED),
         optax.inject_hyperparams(optax.adafactor, "min_dim_size_to_factor")(0.1, 2),
+        optax.chain(optax.add_noise(0.01, 0.5, key=0), optax.contrib.prodigy()),
     ],
-    ids=["clipped-masked-adamw", "lamb-then-clipping", "adafactor"],
+    ids=["clipped-masked-adamw", "lamb-then-clipping", "adafactor", "noisy-prodigy"],
 )
 def test_optax_chains_are_exact(optimizer):
     mesh = mesh_of(data=1)
     state = assert_parity(Mlp, squared_error, BATCHES, mesh, optimizer, offload="optimizer")
     assert set(tiers_of((state.model, state.opt_state))) == {"pinned_host"}
+
+
+def test_equal_blocks_keep_rates_that_print_alike():
+    def by_depth(updates, _):
+        leaves, structure = jax.tree.flatten(updates)
+        return structure.unflatten(x * np.array(1 - i / 200) for i, x in enumerate(leaves))
+
+    model_fn, optimizer = functools.partial(Chain, 2), optax.chain(optax.stateless(by_depth), SGD)
+    with np.printoptions(precision=1):
+        assert_parity(model_fn, squared_error, BATCHES, mesh_of(data=1), optimizer, offload="all")
+
+
+class Odd(nnx.Module):
+    """Scalar, empty, shared and unused weights."""
+
+    def __init__(self):
+        self.gain, self.empty = nnx.Param(jnp.float32(1.5)), nnx.Param(jnp.zeros((0, 4)))
+        self.first = self.second = nnx.Linear(5, 5, use_bias=False, rngs=nnx.Rngs(0))
+        self.unused = nnx.Param(jnp.ones(7))
+
+    def __call__(self, x):
+        return self.second(self.first(x) * self.gain[...])[:, :3] + self.empty[...].sum()
 
 
 def test_everything_streams_through_a_tied_transformer_whose_sizes_do_not_divide(tmp_path):
@@ -82,11 +105,12 @@ def test_everything_streams_through_a_tied_transformer_whose_sizes_do_not_divide
         (lambda: Tangled(3), {"data": 2}, {"offload": "all", "microbatches": 2}),
         (Chain, {"data": 1}, {"remat": "offload", "microbatches": 2}),
         (Chain, {"data": 2, "pipeline": 2}, {"offload": "all", "zero": 2}),
+        (Odd, {"data": 2}, {"offload": "all"}),
     ],
-    ids=["accumulation", "activations", "pipeline"],
+    ids=["accumulation", "activations", "pipeline", "odd-weights"],
 )
 def test_it_composes(model_fn, axes, options):
-    loss_fn = squared_error if model_fn is Chain else None
+    loss_fn = squared_error if model_fn in (Chain, Odd) else None
     assert_parity(model_fn, loss_fn, BATCHES, mesh_of(**axes), CLIPPED, **options)
 
 
@@ -110,6 +134,17 @@ def test_fp16_skips_and_rescales_as_it_does_on_the_device():
     scales = [[float(m["loss_scale"]) for m in each] for each in (history, expected_history)]
     assert scales[0] == scales[1]
     assert_close(state.to_leaves(), expected.to_leaves(), tolerance=2**-9)
+
+
+def test_fp8_loses_no_step_to_an_evaluation_before_it():
+    model_fn, mesh = functools.partial(Mlp, 16, 16, 16), mesh_of(data=1)
+    batches = vector_batches(inputs=16, outputs=16)
+    strategy = cai.Strategy(precision="fp8", offload="all")
+    state = cai.create_state(model_fn, SGD, mesh, strategy)
+    cai.make_eval_step(mesh, strategy, squared_error)(state, batches[0])
+    state, _ = train(strategy, batches=batches, mesh=mesh, state=state)
+    expected, _ = train(cai.Strategy(precision="fp8"), model_fn, batches, mesh=mesh)
+    assert_close(state.to_leaves(), expected.to_leaves())
 
 
 @given(st.lists(st.integers(0, 2**32 - 1), min_size=6, max_size=6))
@@ -171,7 +206,15 @@ def test_auto_moves_only_what_does_not_fit(mebibytes, offload, on_host):
     assert step.resolved_strategy(state, BATCHES[0]).offload == offload
 
 
-def test_a_checkpoint_holds_the_disk_tier_and_scratch_files_go_with_the_state(tmp_path):
+def test_auto_moves_more_for_a_batch_that_needs_more():
+    mesh, batches = mesh_of(data=1), [BATCHES[0], *vector_batches(1, rows=160)]
+    options = {"offload": "auto", "memory_budget_gib": 5.5 * 2**20 / GIB, "remat": "none"}
+    optimizer = optax.sgd(0.01, momentum=0.9)
+    state = assert_parity(wide_chain, squared_error, batches, mesh, optimizer, **options)
+    assert set(tiers_of(state.rounded)) == {"pinned_host"}
+
+
+def test_a_checkpoint_holds_the_disk_tier_and_scratch_files_go_with_the_state(tmp_path, caplog):
     scratch = tmp_path / "scratch"
     strategy = cai.Strategy(offload="optimizer", offload_dir=scratch, disk_share=0.5)
     state, _ = train(strategy)
@@ -179,6 +222,7 @@ def test_a_checkpoint_holds_the_disk_tier_and_scratch_files_go_with_the_state(tm
     [folder] = scratch.iterdir()
     assert folder.stat().st_mode & 0o077 == 0
     cai.save(tmp_path / "run", state)
+    assert not caplog.records
     saved = jax.tree.map(np.array, state.to_leaves())
     expected = jax.tree.map(np.array, train(strategy, state=state)[0].to_leaves())
     del state
@@ -201,6 +245,18 @@ def test_edits_to_an_offloaded_state_rest_where_the_old_arrays_did(tmp_path):
     assert set(tiers_of(edited)) == {"disk", "pinned_host"}
     assert not np.asarray(edited.model.up.kernel[...]).any() and not edited.rounded
     assert all((np.asarray(leaf) == 2).all() for leaf in jax.tree.leaves(edited.opt_state))
+
+
+@pytest.mark.parametrize("copy", [jnp.copy, np.array])
+def test_a_mapped_copy_goes_through_the_step_that_was_compiled_ahead(copy, tmp_path):
+    strategy = cai.Strategy(offload="all", offload_dir=tmp_path, memory_budget_gib=1)
+    state = cai.create_state(Mlp, SGD, mesh_of(data=2), strategy)
+    assert jax.tree.structure(state.abstract()) == jax.tree.structure(state)
+    step = cai.make_train_step(state.mesh, strategy, squared_error)
+    actual, _ = step.lower(state.abstract(), BATCHES[0]).compile()(
+        jax.tree.map(copy, state), BATCHES[0]
+    )
+    assert_close(actual.to_leaves(), step(state, BATCHES[0])[0].to_leaves(), tolerance=0)
 
 
 def test_a_state_that_a_step_has_taken_says_so():

@@ -1,5 +1,6 @@
 """Too little room in any tier is reported by name, and before anything is lost."""
 
+import gc
 import os
 import resource
 import shutil
@@ -7,6 +8,7 @@ import signal
 import subprocess
 import sys
 
+import jax
 import optax
 import pytest
 from hypothesis import given
@@ -14,6 +16,7 @@ from hypothesis import strategies as st
 
 import cai_jax as cai
 from cai_jax import host_memory
+from cai_jax.checkpoint import restore_model
 from cai_jax.host_memory import CAP_VARIABLE, GIB
 from cai_jax.zero.pinned_pool import regions_for
 from tests.parity import SGD, assert_close, mesh_of
@@ -51,6 +54,24 @@ def test_too_little_host_memory():
         create(huge, offload="optimizer")
 
 
+def test_too_little_host_memory_for_the_step_leaves_the_state(monkeypatch):
+    state = create(offload="all", memory_budget_gib=1)
+    monkeypatch.setattr(host_memory, "pinnable_bytes", lambda: 1000)
+    with pytest.raises(cai.UsageError, match=r'GiB of host memory .* remat="full"'):
+        step_of(state)(state, BATCH)
+    assert_close(state.to_leaves(), create().to_leaves())
+
+
+def test_restoring_only_the_model_needs_no_room_for_the_optimizer(tmp_path):
+    cai.save(tmp_path, state := create())
+    weights = sum(leaf.nbytes for leaf in jax.tree.leaves(state.model))
+    strategy = cai.Strategy(memory_budget_gib=weights / GIB)
+    like = cai.abstract_state(Mlp, SGD, state.mesh, strategy)
+    assert_close(restore_model(tmp_path, like), state.model, tolerance=0)
+    with pytest.raises(cai.UsageError, match="The state needs"):
+        cai.restore(tmp_path, like)
+
+
 def test_too_little_disk(tmp_path, monkeypatch):
     monkeypatch.setattr(
         shutil, "disk_usage", lambda _, real=shutil.disk_usage: real("/")._replace(free=9)
@@ -72,6 +93,8 @@ def test_a_disk_that_fills_up_is_a_clear_error_and_the_checkpoint_stays(tmp_path
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
+    with pytest.raises(cai.UsageError, match="took over this state's memory"):
+        step(state, BATCH)
     assert cai.restore(tmp_path / "run", like=state.abstract()).step == 1
 
 
@@ -83,6 +106,15 @@ def test_only_the_scratch_of_runs_that_have_ended_is_removed(tmp_path):
     create(offload="optimizer", offload_dir=tmp_path)
     assert not (tmp_path / "cai-offload-killed").exists() and (tmp_path / "users-own").exists()
     assert_close(alive.opt_state, create().opt_state)
+
+
+def test_a_forked_child_leaves_its_parents_scratch_alone(tmp_path, monkeypatch):
+    state = create(offload="optimizer", offload_dir=tmp_path)
+    files = set(tmp_path.rglob("*"))
+    monkeypatch.setattr(os, "getpid", lambda: 0)  # forking JAX's threads could hang
+    del state
+    gc.collect()
+    assert files and set(tmp_path.rglob("*")) == files
 
 
 @pytest.mark.parametrize("wrap", [optax.MultiSteps, optax.apply_if_finite])
