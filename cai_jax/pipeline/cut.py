@@ -14,6 +14,7 @@ from jax.extend import core
 from cai_jax.dataflow import Atom, Dataflow, Slice, variables
 from cai_jax.errors import UsageError
 from cai_jax.nn.stack import PIPELINED_BLOCK
+from cai_jax.pipeline.derivatives import on_gradient_paths
 from cai_jax.zero.placement import Placement
 
 
@@ -43,7 +44,7 @@ class Cut:
         updates: By their old values.
         computed: The values that a piece computes from the weights and the microbatch. All others
             follow from the microbatch alone, or from the weights alone, wherever they are needed.
-        differentiated: Those of them that lie between a trained weight and the loss.
+        differentiated: The trained weights, and the values between pieces that get a gradient.
     """
 
     flow: Dataflow
@@ -52,6 +53,9 @@ class Cut:
     updates: Mapping[core.Var, Update]
     computed: frozenset[core.Var]
     differentiated: frozenset[core.Var]
+
+    def needs_gradient(self, atom: Atom) -> bool:
+        return isinstance(atom, core.Var) and atom in self.differentiated
 
 
 def is_block(eqn: core.JaxprEqn) -> bool:
@@ -113,13 +117,9 @@ def cut_at_stack(
     for old, home in homes.items():
         if old not in pieces[home].inputs:
             pieces[home] = dataclasses.replace(pieces[home], inputs=(*pieces[home].inputs, old))
-    behind_loss = flow.slice(figures[:1])
-    used = variables(atom for eqn in behind_loss.eqns for atom in eqn.invars)
-    trained = flow.downstream(var for var, weight in weights.items() if weight.is_trained)
-    differentiated = (computed & trained).intersection([*used, *variables(figures[:1])])
-    return Cut(
-        flow, tuple(pieces), weights, updates, frozenset(computed), frozenset(differentiated)
-    )
+    trained = [var for var, weight in weights.items() if weight.is_trained]
+    differentiated = on_gradient_paths(pieces, trained, figures[0])
+    return Cut(flow, tuple(pieces), weights, updates, frozenset(computed), differentiated)
 
 
 def _calls_by_block(program: core.Jaxpr, depth: int) -> list[list[core.JaxprEqn]]:

@@ -13,7 +13,7 @@ from jaxtyping import Array, Int
 from cai_jax.pipeline import timetable
 from cai_jax.pipeline.registers import Contents
 from cai_jax.pipeline.schedule import BACKWARD, FORWARD, WEIGHTS
-from cai_jax.pipeline.scopes import PASS_SCOPES
+from cai_jax.pipeline.scopes import LOCKSTEP_SCOPE, PASS_SCOPES
 from cai_jax.pipeline.worker import Feed, Memory, Setup, Worker
 from cai_jax.sharding.mesh import PIPELINE
 
@@ -124,11 +124,13 @@ def execute(
             gradients = up.message(cotangents)
         if WEIGHTS in kinds:
             turns = (jobs[WEIGHTS][..., 0] != timetable.IDLE).any(1).sum()  # of the busiest stage
-            memories = jax.lax.fori_loop(
-                0, turns, lambda turn, old: run_pass(WEIGHTS, jobs[WEIGHTS][turn], old)[0], memories
-            )
+            with jax.named_scope(LOCKSTEP_SCOPE):
+                memories = jax.lax.fori_loop(
+                    0, turns, lambda i, old: run_pass(WEIGHTS, jobs[WEIGHTS][i], old)[0], memories
+                )
         inbox = down.deliver(inbox, activations, forward, stage)
         return (memories, inbox, gradient_inbox, gradients), None
 
     start = memories, down.empty_inbox(), up.empty_inbox(), up.message(up.zeros())
-    return jax.lax.scan(tick, start, tables)[0][0]
+    with jax.named_scope(LOCKSTEP_SCOPE):
+        return jax.lax.scan(tick, start, tables)[0][0]

@@ -1,7 +1,8 @@
-"""Gathers and scatters that the compiler can partition on a stage.
+"""Gathers, scatters and callbacks in forms that the compiler can partition on a stage.
 
-Inside a manual axis, XLA aborts the process on one that is split over two other axes. With the
-data axis manual too, only the tensor axis is left to it.
+Inside a manual axis, XLA aborts the process on a gather or scatter that is split over two other
+axes. With the data axis manual too, only the tensor axis is left to it. A callback needs all axes
+to be manual.
 """
 
 import functools
@@ -12,27 +13,35 @@ from jax import P
 from jax.extend import core
 
 from cai_jax.dataflow import bind, constants, read, whole
-from cai_jax.sharding.context import axis_size
+from cai_jax.sharding.context import axis_size, per_shard
 from cai_jax.sharding.mesh import DATA, TENSOR
+
+# On whole arrays, the compiler has nothing to partition. `lu` lowers to gathers and scatters.
+_RUN_WHOLE = ("pure_callback", "lu")
 
 
 def bind_on_stage(eqn: core.JaxprEqn, *arguments: Any) -> list[Any]:
     """As `bind`."""
-    if 1 in (axis_size(DATA), axis_size(TENSOR)) or not _indexes(eqn):
-        return bind(eqn, *arguments)
-    if _is_indexing(eqn):
+    if eqn.primitive.name in _RUN_WHOLE:
+        run = functools.partial(eqn.primitive.bind, **eqn.params)
+        return per_shard(run, (P(),) * len(arguments), P())(*arguments)
+    if _indexes_on_two_axes(eqn):
         return [_by_data_shard(eqn, *arguments)]
-    params = {name: _rewritten(value) for name, value in eqn.params.items()}
-    return bind(eqn.replace(params=params), *arguments)
+    if _needs_rewriting(eqn):
+        eqn = eqn.replace(params={name: _rewritten(value) for name, value in eqn.params.items()})
+    return bind(eqn, *arguments)
 
 
-def _is_indexing(eqn: core.JaxprEqn) -> bool:
-    return eqn.primitive.name.startswith(("gather", "scatter"))
+def _indexes_on_two_axes(eqn: core.JaxprEqn) -> bool:
+    indexes = eqn.primitive.name.startswith(("gather", "scatter"))
+    return indexes and min(axis_size(DATA), axis_size(TENSOR)) > 1
 
 
-def _indexes(eqn: core.JaxprEqn) -> bool:
+def _needs_rewriting(eqn: core.JaxprEqn) -> bool:
+    if eqn.primitive.name in _RUN_WHOLE or _indexes_on_two_axes(eqn):
+        return True
     inner = (each for program in core.jaxprs_in_params(eqn.params) for each in program.eqns)
-    return eqn.primitive.name != "shard_map" and (_is_indexing(eqn) or any(map(_indexes, inner)))
+    return eqn.primitive.name != "shard_map" and any(map(_needs_rewriting, inner))
 
 
 def _rewritten(program: Any) -> Any:
@@ -40,8 +49,8 @@ def _rewritten(program: Any) -> Any:
         known = constants(program) | dict(zip(program.invars, arguments, strict=True))
         return read(whole(program).run(known, bind_on_stage), program.outvars)
 
-    if type(program) is tuple:  # a conditional's branches
-        return tuple(map(_rewritten, program))
+    if isinstance(program, tuple) and any(isinstance(each, core.Jaxpr) for each in program):
+        return jax.tree.map(_rewritten, program)  # a conditional's branches, or a solver's parts
     return jax.make_jaxpr(run)(*program.in_avals) if isinstance(program, core.Jaxpr) else program
 
 

@@ -2,8 +2,9 @@
 
 import collections
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -11,8 +12,9 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from cai_jax.dataflow import Slice, frozen, shape_of, whole
-from cai_jax.inlining import CUSTOM_DERIVATIVES, inlined, is_any_call, is_plain_call
+from cai_jax.inlining import CUSTOM_DERIVATIVES, inlined, is_plain_call
 from cai_jax.pipeline.cut import Cut
+from cai_jax.pipeline.derivatives import both_passes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,36 +38,42 @@ def classify(cut: Cut) -> list[Piece]:
         )
 
     # The ends are kinds of their own. Blocks that shared one trace are studied once.
-    ends, alike = (0, len(cut.pieces) - 1), collections.defaultdict(list)
+    lift, ends = functools.cache(_with_constants_as_inputs), (0, len(cut.pieces) - 1)
+    differentiate = functools.cache(_structure_and_cost)
+    varied: dict[Hashable, set[int]] = collections.defaultdict(set)
+    looks = []
     for index, piece in enumerate(cut.pieces):
-        alike[piece, roles(piece), index if index in ends else None].append(index)
+        function, constants, forward = lift(piece)
+        targets = tuple(i for i, atom in enumerate(piece.outputs) if cut.needs_gradient(atom))
+        looks.append(look := (forward, roles(piece), index if index in ends else None, targets))
+        # A first block whose input needs no gradient can still share the others' code.
+        numbered = enumerate(piece.inputs, len(constants))
+        varied[look].update(i for i, var in numbered if cut.needs_gradient(var))
     kinds: dict[Hashable, int] = {}
-    pieces = {}
-    for (piece, *traits), indices in alike.items():
-        members = [cut.pieces[index] for index in indices]
-        columns = zip(*(member.inputs for member in members), strict=True)
-        varied = [i for i, column in enumerate(columns) if any(map(needs_gradient(cut), column))]
-        function, constants = _with_constants_as_inputs(piece)
-        both_passes = _differentiated(function, [len(constants) + i for i in varied])
-        kind = kinds.setdefault((_structure(both_passes), *traits), len(kinds))
-        cost = sum(_flops(both_passes))
-        for index, member in zip(indices, members, strict=True):
-            pieces[index] = Piece(function, constants, member.inputs, member.outputs, kind, cost)
-    return [pieces[index] for index in range(len(pieces))]
+    pieces = []
+    for piece, look in zip(cut.pieces, looks, strict=True):
+        function, constants, _ = lift(piece)
+        structure, cost = differentiate(function, tuple(sorted(varied[look])), look[-1])
+        kind = kinds.setdefault((structure, look), len(kinds))
+        pieces.append(Piece(function, constants, piece.inputs, piece.outputs, kind, cost))
+    return pieces
 
 
-def needs_gradient(cut: Cut) -> Callable[[Any], bool]:
-    def holds(var: Any) -> bool:
-        if not isinstance(var, core.Var) or not jnp.issubdtype(shape_of(var).dtype, jnp.inexact):
-            return False
-        return cut.weights[var].is_trained if var in cut.weights else var in cut.differentiated
+def _structure_and_cost(
+    function: Slice, varied: Sequence[int], targets: Sequence[int]
+) -> tuple[Hashable, float]:
+    """Only here do the rules of custom derivatives show, which equal blocks must share too."""
+    program = both_passes(function, varied, targets)
+    return _structure(program), sum(_flops(program))
 
-    return holds
 
+def _with_constants_as_inputs(piece: Slice) -> tuple[Slice, tuple[Any, ...], Hashable]:
+    """So that blocks which differ only in a number, such as a drop rate, are of one kind.
 
-def _with_constants_as_inputs(piece: Slice) -> tuple[Slice, tuple[Any, ...]]:
-    """So that blocks which differ only in a number, such as a drop rate, are of one kind."""
-    program = inlined(jax.make_jaxpr(piece)(*(var.aval for var in piece.inputs)), is_plain_call)
+    Returns:
+        The function, the constants, and an outline that is equal for all that may be of one kind.
+    """
+    program = inlined(jax.make_jaxpr(piece)(*map(shape_of, piece.inputs)), is_plain_call)
     lifted = dict(zip(program.constvars, program.consts, strict=True))
 
     def lift(atom: Any) -> Any:
@@ -77,23 +85,8 @@ def _with_constants_as_inputs(piece: Slice) -> tuple[Slice, tuple[Any, ...]]:
         return var
 
     eqns = tuple(eqn.replace(invars=list(map(lift, eqn.invars))) for eqn in program.eqns)
-    return Slice((*lifted, *program.invars), tuple(program.outvars), eqns), (*lifted.values(),)
-
-
-def _differentiated(function: Slice, varied: Sequence[int]) -> core.Jaxpr:
-    """Only here do the rules of custom derivatives show, which equal blocks must share too."""
-
-    def both_passes(*arguments: Any) -> Any:
-        def outputs(changed: dict[int, Any]) -> Any:
-            results = function(*(changed.get(i, x) for i, x in enumerate(arguments)))
-            return [y for y in results if jnp.issubdtype(jax.typeof(y).dtype, jnp.inexact)], results
-
-        inexact, pull_back, results = jax.vjp(
-            outputs, {i: arguments[i] for i in varied}, has_aux=True
-        )
-        return results, pull_back(inexact)
-
-    return inlined(jax.make_jaxpr(both_passes)(*(v.aval for v in function.inputs)), is_any_call)
+    function = Slice((*lifted, *program.invars), tuple(program.outvars), eqns)
+    return function, (*lifted.values(),), function.describe(lambda _: None)
 
 
 def _structure(value: Any) -> Hashable:

@@ -15,8 +15,8 @@ from cai_jax.pipeline.partial_sums import with_partial_sums
 _FUSED = frozenset(
     ("abs", "add", "and", "broadcast_in_dim", "convert_element_type", "copy", "div", "eq", "erf",
      "erfc", "exp", "ge", "gt", "integer_pow", "le", "log", "logistic", "lt", "max", "min", "mul",
-     "ne", "neg", "not", "or", "reduce_precision", "reshape", "rsqrt", "select_n", "sqrt", "square",
-     "squeeze", "stop_gradient", "sub", "tanh", "transpose")
+     "ne", "neg", "not", "optimization_barrier", "or", "reduce_precision", "reshape", "rsqrt",
+     "select_n", "sqrt", "square", "squeeze", "stop_gradient", "sub", "tanh", "transpose")
 )  # fmt: skip
 _SMALL_SHARE = 1 / 8  # a row's statistics may be kept to save something larger
 
@@ -73,7 +73,6 @@ def split_passes(
     outputs, flow = like(returned, program.outvars), Dataflow(program)
     gradients = dict(enumerate(outputs.weight_gradients))
 
-    varying = flow.downstream([*inputs.values, *inputs.cotangents])
     everything = outputs.value_gradients + outputs.weight_gradients
     eager = flow.slice(outputs.results + (outputs.residuals if inputs.cotangents else everything))
     first = [] if inputs.cotangents else list(gradients)
@@ -86,20 +85,37 @@ def split_passes(
     urgent = outputs.value_gradients + [gradients[index] for index in second]
     late = [gradients[index] for index in last]
 
+    after_forward, untied = _untied(program, eager.eqns), _untied(program, program.eqns)
+    varying = untied.downstream([*inputs.values, *inputs.cotangents])
     early = varying.intersection([*eager.results, *inputs.values])
-    stash = _slimmed(flow, flow.slice(urgent + late, early.__contains__), early, varying)
-    during = flow.slice(urgent, stash.__contains__)
+    stash = _slimmed(untied, after_forward.slice(urgent + late, early.__contains__), early, varying)
+    during = after_forward.slice(urgent, stash.__contains__)
     between = varying.intersection([*during.results, *inputs.cotangents]).difference(stash)
-    available = between.union(stash)
-    kept = _slimmed(flow, flow.slice(late, available.__contains__), between, varying - set(stash))
+    left = untied.slice(late, between.union(stash).__contains__)
+    kept = _slimmed(untied, left, between, varying.difference(stash))
     slices = (
         flow.slice([*outputs.results, *stash, *(gradients[index] for index in first)]),
-        flow.slice([*urgent, *kept], stash.__contains__),
-        flow.slice(late, (stash | kept).__contains__),
+        after_forward.slice([*urgent, *kept], stash.__contains__),
+        untied.slice(late, (stash | kept).__contains__),
     )
     return Passes(
         inputs, outputs, constants(program), slices, ([*stash], [*kept]), (first, second, last)
     )
+
+
+def _untied(program: core.Jaxpr, done: Sequence[core.JaxprEqn]) -> Dataflow:
+    """With a barrier for each value, in place of those among `done` that tie several together.
+
+    A weight that waited for an activation would otherwise be stashed for every microbatch.
+    """
+    barriers, eqns = {id(e) for e in done if e.primitive.name == "optimization_barrier"}, []
+    for eqn in program.eqns:
+        if id(eqn) in barriers:
+            pairs = zip(eqn.invars, eqn.outvars, strict=True)
+            eqns += [eqn.replace(invars=[old], outvars=[new]) for old, new in pairs]
+        else:
+            eqns.append(eqn)
+    return Dataflow(Slice((), (), tuple(eqns)))
 
 
 def _slimmed(

@@ -22,6 +22,7 @@ from cai_jax.pipeline.indexing import bind_on_stage
 from cai_jax.pipeline.kinds import classify
 from cai_jax.pipeline.registers import Registers
 from cai_jax.pipeline.schedule import Schedule
+from cai_jax.pipeline.scopes import PIPELINE_SCOPE
 from cai_jax.pipeline.segments import make_segments
 from cai_jax.pipeline.stacking import on_stages
 from cai_jax.pipeline.worker import Memory, Setup, Worker
@@ -111,7 +112,7 @@ class Pipeline:
         olds, scalars = self._inputs.buffers, [loss, *jax.tree.leaves(figures)]
         updates = {olds[i]: Update(*buffers[i], new_buffers[i]) for i in self._learned_buffers}
         roles = dict(zip(self._inputs.weights, weights, strict=True))
-        cut = cut_at_stack(self._program, depth, roles, updates, scalars)
+        cut = _on_a_stage(lambda: cut_at_stack(self._program, depth, roles, updates, scalars))
         setup, workers = _on_a_stage(lambda: self._hire(cut, plan, strategy, len(scalars)))
 
         given = dict(zip(self._program.invars, jax.tree.leaves(arguments), strict=True))
@@ -136,7 +137,7 @@ class Pipeline:
             results = [each._replace(weights=[], stashes=()) for each in memories]
             return jax.tree.map(lambda x: x[None], results)
 
-        with jax.named_scope("pipeline"):
+        with jax.named_scope(PIPELINE_SCOPE):
             stacks = [_deal(worker, given) for worker in workers]
             memories = _over_stages(stage, (P(PIPELINE), P(PIPELINE), P(), P()))(
                 jnp.arange(plan.schedule.stages),

@@ -9,7 +9,6 @@ import jax
 from jax.extend import core
 
 from cai_jax.dataflow import shape_of, variables
-from cai_jax.pipeline.kinds import needs_gradient
 from cai_jax.pipeline.segments import Column, Segment, select
 
 type Contents = dict[int, jax.Array]  # by register
@@ -52,7 +51,7 @@ class Registers:
                 self.shapes[number : number + 1], busy_until[number : number + 1] = [shape], [until]
                 self.number[var] = number
                 self.crossings[number].update(range(part, until[0]))
-                if needs_gradient(segments[order].cut)(var):
+                if segments[order].cut.needs_gradient(var):
                     self.differentiated.add(number)
 
     def holding(self, column: Column) -> list[int]:

@@ -125,6 +125,10 @@ class Schedule:
 
     def duration(self, stage: int, operation: Operation, costs: Costs | Sequence[Costs]) -> float:
         if not isinstance(costs, Costs):
+            if len(costs) != (parts := self.stages * self.chunks) or not isinstance(
+                costs[0], Costs
+            ):
+                raise UsageError(f"Give one Costs, or a list of {parts}: one for each part.")
             costs = costs[operation.chunk * self.stages + stage]
         includes_weights = operation.kind == BACKWARD and WEIGHTS not in self.kinds
         return costs[KINDS.index(operation.kind)] + costs.weights * includes_weights

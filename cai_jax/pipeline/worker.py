@@ -14,7 +14,6 @@ from jaxtyping import Array, Int
 from cai_jax.dataflow import Values, read, shape_of
 from cai_jax.pipeline import timetable
 from cai_jax.pipeline.indexing import bind_on_stage
-from cai_jax.pipeline.kinds import needs_gradient
 from cai_jax.pipeline.passes import Inputs, Outputs, split_passes
 from cai_jax.pipeline.registers import Contents, Registers
 from cai_jax.pipeline.schedule import BACKWARD, FORWARD, WEIGHTS, Schedule
@@ -65,7 +64,7 @@ class Worker:
         self._members[list(segment.parts)] = range(len(segment.parts))
 
         def differentiated(columns: Sequence[Column]) -> list[Column]:
-            return [column for column in columns if any(map(needs_gradient(cut), column))]
+            return [column for column in columns if any(map(cut.needs_gradient, column))]
 
         outputs = [column for layer in segment.layers for column in layer.outputs]
         self._figures = outputs[:figures]
@@ -154,6 +153,8 @@ class Worker:
 
         gradients = read(values, self.passes.outputs.value_gradients)
         for column, gradient in zip(self._sent_gradients, gradients, strict=True):
+            # One that needs no gradient may share its register with one that does.
+            column = tuple(var if self.segment.cut.needs_gradient(var) else None for var in column)
             so_far = registers.read(changed, column, job.member, dict.fromkeys(column, gradient))
             changed = registers.write(changed, column, job.member, so_far + gradient)
         return memory, _kept(job, changed, cotangents)

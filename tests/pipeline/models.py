@@ -43,13 +43,15 @@ class TangledBlock(nnx.Module):
         change = jnp.tanh(self.linear(self.norm(carried["x"])) + bias) * memory
         self.balance[...] = (change**2).mean()
         x = carried["x"] + jnp.where(keep, self.dropout(change, rngs=rngs), 0)
-        return {"x": x, "size": carried["size"] + (x**2).mean(-1), "count": carried["count"] + 1}
+        size, count = carried["size"] + (x**2).mean(-1), carried["count"] + 1
+        logged = carried["logged"] + jnp.sqrt(x - x).sum(-1)  # its derivative is infinite
+        return {"x": x, "size": size, "count": count, "logged": logged}
 
 
 class Tangled(nnx.Module):
     """Every way for a value to bypass the blocks, reach all of them, or leave one sideways."""
 
-    def __init__(self, depth=5):
+    def __init__(self, depth=4):
         rngs = nnx.Rngs(0)
         self.first = nnx.Linear(5, 8, rngs=rngs)
         self.first_norm = nnx.BatchNorm(8, momentum=0.5, rngs=rngs)
@@ -62,9 +64,9 @@ class Tangled(nnx.Module):
     def loss(self, batch):
         inputs = batch["x"]
         start = self.first_norm(self.first(inputs))
-        carried = {"x": start, "size": jnp.zeros(len(inputs)), "count": jnp.int32(0)}
+        zeros = jnp.zeros(len(inputs))
         carried = self.blocks(
-            carried,
+            {"x": start, "size": zeros, "count": 0, "logged": zeros},
             2 * self.bias[...],
             self.memory(inputs),
             keep=inputs[:, :1] > -1,
@@ -74,7 +76,7 @@ class Tangled(nnx.Module):
         outputs = (x @ self.first.kernel[...].T)[:, :3]
         return {
             "error": cai.Loss((outputs - batch["y"]) ** 2, weights=outputs > 0),
-            "size": cai.Loss(carried["size"], scale=0.1),
+            "size": cai.Loss(carried["size"], scale=0.1, metrics={"logged": carried["logged"]}),
             "balance": cai.Loss(sum(block.balance[...] for block in self.blocks)),
             "decay": cai.Loss((self.blocks[1].linear.kernel[...] ** 2).sum(), scale=0.01),
             "contrast": jax.nn.logsumexp(x @ x.T / 8, axis=1),

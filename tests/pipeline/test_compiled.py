@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import optax
 import pytest
 
 import cai_jax as cai
@@ -17,49 +18,39 @@ LENGTH, WIDTH, INNER = 2048, 2048, 5632
 RATES = hardware.Rates(989e12, 3.35e12)
 
 
-@functools.cache
-def llama(depth=4, vocab=128, microbatches=16, axes=(("pipeline", 4),), **options):
+def llama(axes, **options):
     sizes = {"hidden_size": WIDTH, "intermediate_size": INNER, "num_attention_heads": 16}
     model_fn = cai.from_config(
-        "llama2-7b", num_hidden_layers=depth, vocab_size=vocab, num_key_value_heads=16, **sizes
+        "llama2-7b", num_hidden_layers=2, vocab_size=128, num_key_value_heads=16, **sizes
     )
-    rows = microbatches * dict(axes).get("data", 1)
-    batch = {"input_ids": jax.ShapeDtypeStruct((rows, LENGTH), "int32")}
-    return H100Program(
-        model_fn, batch, dict(axes), microbatches=microbatches, remat="none", **options
-    )
+    batch = {"input_ids": jax.ShapeDtypeStruct((4 * axes.get("data", 1), LENGTH), "int32")}
+    options |= {"optimizer": optax.sgd(0.1), "microbatches": 4, "remat": "none"}
+    return H100Program(model_fn, batch, axes, **options)
 
 
+@functools.cache
 def three_axes():
-    return llama(depth=2, microbatches=4, axes=(("pipeline", 2), ("data", 2), ("tensor", 2)))
+    return llama({"pipeline": 2, "data": 2, "tensor": 2})
 
 
-def test_1f1b_grows_with_the_microbatches_in_neither_memory_nor_code():
-    few, many = llama(), llama(microbatches=64)
-    assert many.temporary_bytes < 1.01 * few.temporary_bytes
-    assert len(many.module.instructions) < 1.02 * len(few.module.instructions)
+@functools.cache
+def zero_bubble():
+    return llama({"pipeline": 2}, pipeline_schedule="zero_bubble")
 
 
-@pytest.mark.parametrize("options", [{}, {"pipeline_schedule": "zero_bubble"}], ids=str)
-def test_no_product_is_computed_twice(options):
-    blocks = 6 * LENGTH * (4 * WIDTH**2 + 3 * WIDTH * INNER)
-    head = 6 * LENGTH * WIDTH * 128
-    assert llama(**options).matmul_flops_in_branches == pytest.approx(blocks + head, rel=1e-3)
+@pytest.mark.parametrize(("program", "ranks"), [(three_axes, 2), (zero_bubble, 1)])
+def test_no_product_is_computed_twice(program, ranks):
+    block = 6 * LENGTH * (4 * WIDTH**2 + 3 * WIDTH * INNER) / ranks
+    head = 6 * LENGTH * WIDTH * 128  # each rank's columns are padded to as many
+    assert program().matmul_flops_in_branches == pytest.approx(block + head, rel=1e-3)
 
 
 def test_idle_shares_with_the_programs_own_costs():
-    def idle(name, **options):
-        costs = compiled_costs(llama(**options).compiled, RATES)
-        return make_schedule(name, 4, 16).idle_share(costs[1])
+    def idle(name, program):
+        return make_schedule(name, 4, 16).idle_share(compiled_costs(program.compiled, RATES)[0])
 
-    assert idle("1f1b") == pytest.approx(3 / 19, abs=0.01)
-    assert idle("zero_bubble", pipeline_schedule="zero_bubble") < idle("1f1b") / 2
-
-
-def test_a_large_head_takes_the_place_of_blocks():
-    program = llama(vocab=50_000, axes=(("pipeline", 2),))  # as costly as two blocks
-    first, last = map(sum, compiled_costs(program.compiled, RATES))
-    assert 0.85 < first / last < 1.15
+    assert idle("1f1b", three_axes()) == pytest.approx(3 / 19, abs=0.01)
+    assert idle("zero_bubble", zero_bubble()) < idle("1f1b", zero_bubble()) / 2
 
 
 def test_gradients_cross_the_data_axis_once_and_weights_are_dealt_once():

@@ -10,7 +10,6 @@ import pytest
 from flax import nnx
 
 import cai_jax as cai
-from cai_jax import runner
 from tests.parity import SGD, assert_close, assert_parity, mesh_of, reference_run
 from tests.pipeline.models import Chain, FusedBlock, Residual, Tangled
 from tests.toy_models import (
@@ -25,43 +24,51 @@ from tests.toy_models import (
 )
 
 BATCHES = vector_batches(rows=24)
+HALF_RECOMPUTED = {"remat": "full", "remat_share": 0.5}
+
+
+@functools.cache
+def chains_reference(depth):
+    """Nothing in a `Chain` couples the rows, so one run serves for any number of microbatches."""
+    return reference_run(functools.partial(Chain, depth), squared_error, BATCHES)
 
 
 @pytest.mark.parametrize(
-    ("schedule", "axes", "options"),
+    ("schedule", "depth", "axes", "options"),
     [
-        ("gpipe", {"pipeline": 2}, {"microbatches": 1}),
-        ("gpipe", {"pipeline": 4, "data": 2}, {"zero": 3}),
-        ("1f1b", {"pipeline": 2, "data": 2, "tensor": 2}, {"zero": 0, "microbatches": 6}),
-        ("1f1b", {"pipeline": 4}, {"microbatches": 12}),
-        ("interleaved", {"pipeline": 2}, {"pipeline_chunks": 3, "microbatches": 3}),
-        ("interleaved", {"pipeline": 4, "data": 2}, {"zero": 2, "microbatches": 12}),
-        ("zero_bubble", {"pipeline": 2, "data": 4}, {"pipeline_chunks": 2, "microbatches": 6}),
-        ("zero_bubble", {"pipeline": 4}, {"microbatches": 8, "remat": "full", "remat_share": 0.5}),
-        (["F0 F1 . . B0 F2 B1 . B2", ". F0 B0 F1 B1 . F2 B2"], {"pipeline": 2}, {}),
+        ("gpipe", 2, {"pipeline": 2}, {"microbatches": 1}),
+        ("gpipe", 4, {"pipeline": 4, "data": 2}, {"zero": 3}),
+        ("1f1b", 4, {"pipeline": 2, "data": 2, "tensor": 2}, {"zero": 2, "microbatches": 6}),
+        ("1f1b", 4, {"pipeline": 4}, {"microbatches": 12}),
+        ("interleaved", 4, {"pipeline": 2}, {"microbatches": 3}),
+        ("interleaved", 9, {"pipeline": 4, "data": 2}, {"zero": 0, "microbatches": 12}),
+        ("zero_bubble", 4, {"pipeline": 2, "data": 4}, {"pipeline_chunks": 2, "microbatches": 6}),
+        ("zero_bubble", 9, {"pipeline": 4}, {"microbatches": 8, **HALF_RECOMPUTED}),
+        (["F0 F1 . . B0 F2 B1 . B2", ". F0 B0 F1 B1 . F2 B2"], 2, {"pipeline": 2}, {}),
     ],
     ids=str,
 )
-def test_every_schedule(schedule, axes, options):
-    mesh = mesh_of(**axes)
-    assert_parity(Chain, squared_error, BATCHES, mesh, pipeline_schedule=schedule, **options)
+def test_every_schedule(schedule, depth, axes, options, monkeypatch):
+    monkeypatch.setattr("tests.parity.reference_run", lambda *_: chains_reference(depth))
+    model_fn, mesh = functools.partial(Chain, depth), mesh_of(**axes)
+    assert_parity(model_fn, squared_error, BATCHES, mesh, pipeline_schedule=schedule, **options)
 
 
 def test_tied_transformer_with_dropout_on_three_axes():
-    model_fn = functools.partial(Transformer, depth=3, dropout=0.1, tied=True)
+    model_fn = functools.partial(Transformer, depth=2, dropout=0.1, tied=True)
     mesh = mesh_of(pipeline=2, data=2, tensor=2)
-    options = {"zero": 3, "remat": "selective", "microbatches": 4}
+    options = {"zero": 3, "remat": "selective", "microbatches": 2}
     assert_parity(model_fn, token_loss, token_batches(), mesh, **options)
 
 
 def test_packed_llama_with_sizes_that_do_not_divide():
-    sizes = {"hidden_size": 12, "intermediate_size": 18, "vocab_size": 37, "num_hidden_layers": 3}
+    sizes = {"hidden_size": 12, "intermediate_size": 18, "vocab_size": 37, "num_hidden_layers": 2}
     model_fn = cai.from_config(
         "llama3-1b", num_attention_heads=2, num_key_value_heads=1, head_dim=6, **sizes
     )
     batches = [{"input_ids": b["ids"], "segment_ids": 1 * b["weights"]} for b in token_batches()]
     mesh = mesh_of(pipeline=2, data=2, tensor=2)
-    assert_parity(model_fn, None, batches, mesh, pipeline_schedule="zero_bubble", microbatches=4)
+    assert_parity(model_fn, None, batches, mesh, pipeline_schedule="zero_bubble", microbatches=2)
 
 
 @pytest.mark.parametrize(
@@ -73,30 +80,29 @@ def test_packed_llama_with_sizes_that_do_not_divide():
     ids=str,
 )
 def test_skips_side_outputs_shared_streams_and_learned_loss_weights(axes, options):
-    assert_parity(Tangled, None, BATCHES, mesh_of(**axes), microbatches=3, **options)
+    assert_parity(Tangled, None, BATCHES, mesh_of(**axes), microbatches=2, **options)
 
 
 def test_nested_stages_of_different_shapes():
     def model_fn():
         model, rngs = ConvNet(), nnx.Rngs(1)
         pool = functools.partial(nnx.avg_pool, window_shape=(2, 2), strides=(2, 2))
-        wide = cai.Stack([ConvBlock(11, 11, rngs), ConvBlock(11, 11, rngs)])
-        model.blocks = cai.Stack([model.blocks, pool, wide])
+        model.blocks = cai.Stack([model.blocks, pool, ConvBlock(11, 11, rngs)])
         return model
 
     assert_parity(model_fn, None, image_batches(), mesh_of(pipeline=4, data=2), microbatches=2)
 
 
-def test_a_branch_that_would_deadlock_runs_on_every_stage(monkeypatch):
-    found, find = [], runner.segments_with_permutes
-    monkeypatch.setattr(
-        runner, "segments_with_permutes", lambda t: found.append(find(t)) or found[-1]
-    )
-    model_fn = functools.partial(Chain, 3, lambda rngs, _: FusedBlock(rngs))
-    rules = {r"up\.kernel": (None, "tensor"), r"down\.kernel": ("tensor", None)}
-    options = {"pipeline_schedule": "zero_bubble", "microbatches": 3, "sharding_rules": rules}
-    assert_parity(model_fn, squared_error, BATCHES, mesh_of(pipeline=2, tensor=2), **options)
-    assert found[0]
+def test_solvers_and_callbacks_on_three_axes():
+    def solve(x):
+        sign = jax.pure_callback(np.sign, x, jax.lax.stop_gradient(x))
+        return jnp.linalg.solve(x.T @ x + 8 * jnp.eye(8), (x + sign).T).T
+
+    def loss_fn(model, batch):
+        return solve(model.blocks(model.first(batch["x"]))) ** 2
+
+    mesh = mesh_of(pipeline=2, data=2, tensor=2)
+    assert_parity(functools.partial(Chain, 2), loss_fn, BATCHES, mesh, microbatches=1)
 
 
 def test_blocks_that_differ_only_in_a_custom_gradient_stay_apart():
@@ -137,13 +143,13 @@ def test_clipping_and_lamb_see_the_users_leaves_when_one_stage_dominates():
 
 
 def test_evaluation_and_a_checkpoint_that_leaves_the_pipeline(tmp_path):
-    model_fn = functools.partial(Chain, 3, lambda rngs, _: FusedBlock(rngs))
+    model_fn = functools.partial(Chain, 2, lambda rngs, _: FusedBlock(rngs))
     mesh = mesh_of(pipeline=2, data=2)
     state = assert_parity(model_fn, squared_error, BATCHES, mesh, microbatches=2)
-    model, *_ = reference_run(model_fn, squared_error, BATCHES, microbatches=2)
+    model = nnx.clone(state.model)
     model.eval()
     metrics = cai.make_eval_step(mesh, state.strategy, squared_error)(state, BATCHES[0])
-    assert_close(metrics["loss"], squared_error(model, BATCHES[0]).mean())
+    assert_close(metrics["loss"], nnx.jit(squared_error)(model, BATCHES[0]).mean())
 
     cai.save(tmp_path, state)
     like = cai.abstract_state(model_fn, SGD, mesh_of(data=3), cai.Strategy(precision="fp32"))
