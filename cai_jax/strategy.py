@@ -60,6 +60,7 @@ class Kernels:
     cross_entropy: Literal["auto", "mosaic", "xla"] = "auto"
     norm: Literal["auto", "mosaic", "xla"] = "auto"
     feed_forward: Literal["auto", "mosaic", "xla"] = "auto"
+    quantize: Literal["auto", "mosaic", "xla"] = "auto"
     attention_tiles: str | None = None
     loss_chunk: int | None = None
 

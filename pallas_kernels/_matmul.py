@@ -34,10 +34,11 @@ from pallas_kernels._streaming import MULTIPROCESSORS, Ref, block_index
 
 PIECE = 64  # the side of the squares that an epilogue works on, and the depth of a step
 COLUMNS = 128  # of a tile
+_TALLEST_TILE = 128
 _WARPGROUPS = 2
 _ITEM_BYTES = 2
-
-TUNE: dict[str, int] = {}
+_CLUSTER_BLOCKS = 2
+_PANEL_BYTES = 2**23
 
 
 class Piece(NamedTuple):
@@ -70,7 +71,7 @@ def unsupported(rows: int, depth: int, columns: int, dtype: DTypeLike) -> str | 
 
 def covered_rows(rows: int) -> int:
     """How long a per-row array must be for any strip to index it."""
-    return pl.cdiv(rows, 4 * PIECE) * 4 * PIECE
+    return rows + -rows % (_TALLEST_TILE * _CLUSTER_BLOCKS)
 
 
 def matmul(
@@ -118,7 +119,7 @@ def matmul(
         warpgroups=_WARPGROUPS,
         scratch=plan.scratch(x.dtype),
         kernel_name=name,
-        cluster=(plan.cluster,),
+        cluster=(_CLUSTER_BLOCKS,),
         cluster_names=(CLUSTER,),
     )
     inputs = x, tuple(weights), tuple(biases[: len(weights)]), tuple(streamed), tuple(operands)
@@ -137,7 +138,6 @@ class _Plan(NamedTuple):
     unit_columns: int
     steps: int  # of a tile
     panel: int  # how many rows of units sweep the weights together, while L2 holds their input
-    cluster: int
     weights: int
     transposed: bool
     streamed: int
@@ -154,12 +154,13 @@ class _Plan(NamedTuple):
         streamed: int,
         outputs: int,
     ) -> "_Plan":
-        height, cluster = 2 * PIECE // weights, TUNE.get("cluster", 2)
-        unit_rows = pl.cdiv(rows, height * cluster)
-        most = max(TUNE.get("panel", 2**23) // (height * cluster * depth * _ITEM_BYTES), 1)
+        height = _TALLEST_TILE // weights
+        unit_height = height * _CLUSTER_BLOCKS
+        unit_rows = pl.cdiv(rows, unit_height)
+        most = max(_PANEL_BYTES // (unit_height * depth * _ITEM_BYTES), 1)
         panel = pl.cdiv(unit_rows, pl.cdiv(unit_rows, most))
-        staged = TUNE.get("staged", outputs if outputs < 3 else 1)
-        sizes = height, unit_rows, columns // COLUMNS, depth // PIECE, panel, cluster
+        staged = outputs if outputs < 3 else 1  # more would cost the queue a stage
+        sizes = height, unit_rows, columns // COLUMNS, depth // PIECE, panel
         return cls(*sizes, weights, transposed, streamed, staged)
 
     @property
@@ -168,7 +169,7 @@ class _Plan(NamedTuple):
 
     @property
     def clusters(self) -> int:
-        return min(MULTIPROCESSORS // self.cluster, self.units)
+        return min(MULTIPROCESSORS // _CLUSTER_BLOCKS, self.units)
 
     def scratch(self, dtype: DTypeLike) -> dict[str, Any]:
         squares = _WARPGROUPS * (self.streamed + self.staged)
@@ -181,6 +182,7 @@ class _Plan(NamedTuple):
                 tuple(swizzled((stages, *shape), dtype) for shape in shapes),
                 # A warpgroup must await every phase of a barrier, so each has its own.
                 plgpu.Barrier(num_arrivals=len(shapes), num_barriers=_WARPGROUPS * stages),
+                # Neither block can get a phase ahead: each step waits for the other's loads.
                 plgpu.ClusterBarrier(collective_axes=(CLUSTER,), num_barriers=stages),
             ),
             "inbox": (square,) * self.streamed,
@@ -196,7 +198,7 @@ class _Plan(NamedTuple):
             unit - top * self.unit_columns,
             jnp.minimum(self.panel, self.unit_rows - top),
         )
-        row = (top + lax.rem(within, height)) * self.cluster + lax.axis_index(CLUSTER)
+        row = (top + lax.rem(within, height)) * _CLUSTER_BLOCKS + lax.axis_index(CLUSTER)
         return row, lax.div(within, height)
 
 
@@ -314,7 +316,7 @@ class _Port(NamedTuple):
         """Asks for the first place. The inbox holds no more, so the others wait in L2."""
         for source, buffer in zip(self.sources, self.inbox, strict=True):
             plgpu.copy_gmem_to_smem(source.at[places[0]], buffer, self.arrived)
-            for place in places[1:] if TUNE.get("prefetch", 1) else ():
+            for place in places[1:]:
                 plgpu.async_prefetch(source.at[place])
 
     def receive(self, then: Sequence[Any]) -> list[Array]:

@@ -5,6 +5,7 @@ side. So no pass over the logits is left. The shift that keeps the exponentials 
 known beforehand: any one logit of the row will do, unless the largest is far above it.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -115,5 +116,5 @@ def _epilogue(
         sums.append(values.sum(axis=1))
         peaks.append(exponents.max(axis=1))
         piece.store(values)
-    sums_ref[strip.tile_column, strip.rows] = jnp.add(*sums)
-    peaks_ref[strip.tile_column, strip.rows] = jnp.maximum(*peaks)
+    sums_ref[strip.tile_column, strip.rows] = functools.reduce(jnp.add, sums)
+    peaks_ref[strip.tile_column, strip.rows] = functools.reduce(jnp.maximum, peaks)

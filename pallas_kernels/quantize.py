@@ -3,6 +3,7 @@
 FP8 matmuls read both operands along the summed axis, so training needs each array both ways.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -19,14 +20,15 @@ from pallas_kernels._streaming import Ref
 
 type Function = Callable[..., Sequence[Float32[Array, "rows columns"]]]
 
-TUNE = {"tile": (64, 64)}
-_PIECE = 64
+_SIDE = 64
 
 
 class Copies(NamedTuple):
     values: Float[Array, "rows columns"]
     transposed: Float[Array, "columns rows"]
-    largest: Float32[Array, ""]  # of the magnitudes in `values`, before they were rounded
+    largest: Float32[
+        Array, ""
+    ]  # of the magnitudes in `values`, before they were clipped and rounded
 
 
 def scaled(x: Array, scale: Array, dtype: DTypeLike) -> Float32[Array, "..."]:
@@ -35,13 +37,16 @@ def scaled(x: Array, scale: Array, dtype: DTypeLike) -> Float32[Array, "..."]:
     return jnp.clip(x.astype(jnp.float32) * (1 / scale), -largest, largest)
 
 
-def unsupported(rows: int, columns: int) -> str | None:
-    """Why the kernel cannot take arrays of this shape, or None."""
-    if not rows * columns or rows % _PIECE or columns % _PIECE:
-        return f"its {rows} rows and {columns} outputs are not both multiples of {_PIECE}"
+def unsupported(rows: int, columns: int, dtype: DTypeLike) -> str | None:
+    """Why the kernel cannot take arrays of this shape and type, or None."""
+    if jnp.dtype(dtype) != jnp.bfloat16:
+        return f"{jnp.dtype(dtype).name} is not bfloat16"
+    if not rows * columns or rows % _SIDE or columns % _SIDE:
+        return f"its {rows} rows and {columns} columns are not both multiples of {_SIDE}"
     return None
 
 
+@functools.partial(jax.jit, static_argnames=("function", "dtype"))
 def quantize(
     function: Function,
     inputs: Sequence[Float[Array, "rows columns"]],
@@ -50,11 +55,10 @@ def quantize(
 ) -> list[Copies]:
     """Each result of `function`, which computes in fp32, `scaled` and rounded by way of bf16."""
     like, count = inputs[0], len(scales)
-    if reason := unsupported(*like.shape):
+    if reason := unsupported(len(like), like.shape[1], like.dtype):
         raise ValueError(f"The quantize kernel cannot take this input: {reason}.")
     _streaming.check_alike(like, **{f"input {i}": each for i, each in enumerate(inputs)})
-    tile = TUNE["tile"]
-    down, across = (size // side for size, side in zip(like.shape, tile, strict=True))
+    tile, (down, across) = (_SIDE, _SIDE), (size // _SIDE for size in like.shape)
 
     def body(
         input_refs: Sequence[Ref],
@@ -66,7 +70,7 @@ def quantize(
     ) -> None:
         block = _streaming.block_index()
         row, column = lax.div(block, across), lax.rem(block, across)
-        rows, columns = span(row, tile[0]), span(column, tile[1])
+        rows, columns = span(row, _SIDE), span(column, _SIDE)
         for source, buffer in zip(input_refs, inbox, strict=True):
             plgpu.copy_gmem_to_smem(source.at[rows, columns], buffer, arrived)
         own_scales = [scales_ref[index] for index in range(count)]
@@ -76,7 +80,7 @@ def quantize(
             function(*values), own_scales, out_refs, staging, strict=True
         ):
             wide = scaled(result, scale, dtype)
-            out.largest[column, rows] = jnp.abs(wide).max(axis=1)
+            out.largest[column, rows] = jnp.abs(result).max(axis=1) * (1 / scale)
             # The card transposes 16-bit values only. The barrier keeps them packed in pairs.
             rounded = lax.optimization_barrier(wide.astype(jnp.bfloat16))
             by_row[...] = rounded.astype(jnp.float32).astype(dtype)
@@ -97,7 +101,7 @@ def quantize(
     scratch = {
         "inbox": (swizzled(tile, like.dtype),) * len(inputs),
         "arrived": plgpu.Barrier(num_arrivals=len(inputs)),
-        "staging": ((swizzled(tile, dtype), swizzled(tile[::-1], dtype)),) * count,
+        "staging": ((swizzled(tile, dtype),) * 2,) * count,
     }
     kernel = _streaming.kernel("quantize", body, down * across, (out_type,) * count, scratch)
     return [each._replace(largest=each.largest.max()) for each in kernel(tuple(inputs), scales)]

@@ -39,7 +39,8 @@ def arrays_in(text):
 
 
 def without_mosaic(attention):
-    return cai.Kernels(attention=attention, cross_entropy="xla", feed_forward="xla", norm="xla")
+    others = ("cross_entropy", "feed_forward", "norm", "quantize")
+    return cai.Kernels(attention=attention, **dict.fromkeys(others, "xla"))
 
 
 class H100Program:

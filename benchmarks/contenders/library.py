@@ -21,7 +21,7 @@ from cai_jax.training.workload import random_batch
 KERNELS = {
     "auto": {},
     "no-mosaic": {"attention": "cudnn"}
-    | dict.fromkeys(("cross_entropy", "feed_forward", "norm"), "xla"),
+    | dict.fromkeys(("cross_entropy", "feed_forward", "norm", "quantize"), "xla"),
 }
 
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, get_args
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 from jax import P
 from jax.ad_checkpoint import checkpoint_name
@@ -75,9 +74,11 @@ def _obstacle(x: Rows, layers: Sequence[Any], capability: tuple[int, ...]) -> st
     if [layer.kernel.shape for layer in layers] != shapes:
         return "its layers must go from the input's width to one other, and back"
     rows = math.prod(x.shape[:-1]) // math.prod(axis_size(a) for a in whole_rows(x) if a)
-    if all(fp8.scales_of(layer) is not None for layer in layers) and x.dtype == jnp.bfloat16:
+    if all(fp8.scales_of(layer) is not None for layer in layers):
         has_bias = any(layer.bias is not None for layer in layers[:-1])
-        return "in FP8 it takes no biases" if has_bias else quantize.unsupported(rows, inner)
+        return (
+            "in FP8 it takes no biases" if has_bias else quantize.unsupported(rows, inner, x.dtype)
+        )
     if not all(is_plain(layer, x) for layer in layers):
         return "its layers must all compute in the input's type, with the stock product"
     return kernels.unsupported(rows, width, inner, x.dtype)

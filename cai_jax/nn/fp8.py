@@ -1,12 +1,12 @@
 """FP8 matmuls with delayed scaling.
 
 A tensor's scale comes from its largest magnitudes in recent steps. Since it is known beforehand,
-the operation that produces the tensor writes it in FP8, transposed too, and never in bf16.
+one pass writes the tensor in FP8, transposed too, and measures it for the next steps.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,24 +15,22 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from cai_jax.errors import UsageError
+from cai_jax.nn.fp8_copies import GRADIENTS, VALUES, Quantized, quantize
 from cai_jax.nn.stack import Stack
 from cai_jax.precision import chosen_dtype
 from cai_jax.sharding.context import once_per_array
-from pallas_kernels.quantize import scaled
 
 type Maxima = Float[Array, "layers 3"]  # of each layer's input, kernel and output gradient
 type LayerScales = tuple[Float[Array, "3"] | None, ...]  # None leaves a layer in bf16
 type History = Float[Array, "steps layers 3"]
 
 MIN_CAPABILITY = (8, 9)
-VALUES, GRADIENTS = jnp.float8_e4m3fn, jnp.float8_e5m2
 
 _HISTORY_STEPS = 16
 _MIN_FEATURES = 16
 # The magnitude to which a recent maximum is scaled. It leaves room to grow 2-fold, and 16-fold.
 _TARGETS = (224.0, 224.0, 3584.0)
 _FIRST_GUESS = (224.0, 1.0, 2.0**-4)
-_GROWTH_WHEN_CLIPPED = 4
 # The reports of a layer's calls add up, as gradients do.
 # The root of a sum of powers is close to their maximum.
 _POWER = 4
@@ -101,15 +99,6 @@ def _can_run_in_fp8(layer: Any) -> bool:
     return reads_last_axes and is_single and is_stock and bool(is_wide)
 
 
-class Quantized(NamedTuple):
-    """An array in FP8. `for_weights` equals `values`, but may lie transposed in memory."""
-
-    values: Array
-    for_weights: Array  # the copy that the weights' gradient reads
-    scale: Float[Array, ""]
-    maximum: Float[Array, ""]
-
-
 class _Scales(nnx.Variable):
     pass
 
@@ -122,7 +111,8 @@ class _Fp8Dot(nnx.Module):
         scales = self.scales[...]
         (contracted, _), _ = dimensions
         # Projections of one input, such as q, k and v, share its FP8 copy.
-        quantized = once_per_array("fp8", x, lambda x: quantize(x, scales[0], VALUES))
+        row_axes = x.ndim - len(contracted)
+        quantized = once_per_array("fp8", x, lambda x: quantize(x, scales[0], VALUES, row_axes))
         return _dot(x, kernel, scales, quantized, len(contracted))
 
 
@@ -146,54 +136,31 @@ def _dot_forward(
 
 def _dot_backward(contracted: int, residuals: Any, dy: Array) -> Any:
     x, kernel, scales = residuals
-    return *gradients(x, kernel, scales, quantize(dy, scales[2], GRADIENTS), contracted), None
+    dy8 = quantize(dy, scales[2], GRADIENTS, x.by_row.ndim - contracted)
+    return *gradients(x, kernel, scales, dy8, contracted), None
 
 
 _dot.defvjp(_dot_forward, _dot_backward)
 
 
 def product(x: Quantized, kernel: Array, scales: Array, contracted: int = 1) -> Array:
-    kernel8 = _round(kernel, scales[1], VALUES)
-    return jnp.tensordot(_restore(x.values, x.scale), _restore(kernel8, scales[1]), contracted)
+    weight = quantize(kernel, scales[1], VALUES, contracted, is_weight=True)
+    operands = _restore(x.by_row, x.scale), _restore(weight.by_column, weight.scale)
+    return jnp.tensordot(*operands, contracted)
 
 
 def gradients(
     x: Quantized, kernel: Array, scales: Array, dy: Quantized, contracted: int = 1
 ) -> tuple[Array, Array, Float[Array, "3"]]:
     """Those of `product` for `x` and `kernel`; and for `scales`, the report of the maxima."""
-    kernel8 = _round(kernel, scales[1], VALUES)
-    rows = list(range(x.values.ndim - contracted))
+    weight = quantize(kernel, scales[1], VALUES, contracted, is_weight=True)
+    rows = list(range(x.by_row.ndim - contracted))
     outputs = list(range(contracted - kernel.ndim, 0))
     # On FP8 operands, HIGHEST turns off cuBLAS's fast accumulation, which long sums cannot afford.
-    dot = functools.partial(jnp.tensordot, precision=jax.lax.Precision.HIGHEST)
-    dx = dot(_restore(dy.values, dy.scale), _restore(kernel8, scales[1]), (outputs, outputs))
-    d_kernel = dot(
-        _restore(x.for_weights, x.scale), _restore(dy.for_weights, dy.scale), (rows, rows)
-    )
-    maxima = [x.maximum, jnp.abs(kernel).max().astype(jnp.float32), dy.maximum]
-    return dx, d_kernel, (jnp.stack(maxima) / scales) ** _POWER
-
-
-def quantize(x: Array, scale: Array, dtype: Any) -> Quantized:
-    x, scale = jax.lax.stop_gradient((x, scale))
-    values = _round(x, scale, dtype)
-    # Read from the FP8 copy, since XLA would run the producer again to reduce the original.
-    largest = jnp.abs(jax.lax.optimization_barrier(values).astype(jnp.float32)).max()
-    return Quantized(values, values, scale, maximum(largest, scale, dtype))
-
-
-def maximum(largest: Float[Array, ""], scale: Array, dtype: Any) -> Float[Array, ""]:
-    """An array's largest magnitude, from that of its FP8 copy.
-
-    A copy that is clipped, or that has underflowed to zero, moves the scale the way it has to go.
-    """
-    limits = jnp.finfo(dtype)
-    largest *= jnp.where(largest == float(limits.max), _GROWTH_WHEN_CLIPPED, 1)
-    return jnp.maximum(largest, float(limits.smallest_subnormal)) * scale
-
-
-def _round(x: Array, scale: Array, dtype: Any) -> Array:
-    return scaled(x, scale, dtype).astype(dtype)
+    dot: Any = functools.partial(jnp.tensordot, precision=jax.lax.Precision.HIGHEST)
+    dx = dot(*(_restore(each.by_row, each.scale) for each in (dy, weight)), (outputs, outputs))
+    d_kernel = dot(*(_restore(each.by_column, each.scale) for each in (x, dy)), (rows, rows))
+    return dx, d_kernel, (jnp.stack([x.maximum, weight.maximum, dy.maximum]) / scales) ** _POWER
 
 
 def _restore(quantized: Array, scale: Array) -> Array:

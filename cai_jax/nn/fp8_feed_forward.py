@@ -1,19 +1,18 @@
 """The feed-forward layer in FP8. One kernel each way activates, quantizes and transposes."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import P
 from jaxtyping import Array, Float
 
 from cai_jax.nn import fp8
+from cai_jax.nn.fp8_copies import GRADIENTS, VALUES, Quantized, quantize, quantize_results
 from cai_jax.sharding.activations import whole_rows
-from cai_jax.sharding.context import per_shard
-from pallas_kernels import activations, quantize
+from pallas_kernels import activations
 from pallas_kernels.activations import Kind
+from pallas_kernels.quantize import Function
 
 type Rows = Float[Array, "*batch width"]
 
@@ -25,23 +24,23 @@ def fused(kind: Kind, x: Rows, weights: list[Array], scales: list[Array]) -> Row
 
 
 def _forward(kind: Kind, x: Rows, weights: list[Array], scales: list[Array]) -> Any:
-    x8 = fp8.quantize(x, scales[0][0], fp8.VALUES)
+    x8 = quantize(x, scales[0][0], VALUES, x.ndim - 1)
     inputs = [fp8.product(x8, *layer) for layer in zip(weights[:-1], scales[:-1], strict=True)]
     [hidden] = _quantized(
-        lambda *inputs: [activations.value(kind, *inputs)], inputs, [scales[-1][0]], fp8.VALUES
+        lambda *inputs: [activations.value(kind, *inputs)], inputs, [scales[-1][0]], VALUES
     )
     return fp8.product(hidden, weights[-1], scales[-1]), (x8, inputs, hidden, weights, scales)
 
 
 def _backward(kind: Kind, residuals: Any, dy: Rows) -> tuple[Any, ...]:
     x8, inputs, hidden, weights, scales = residuals
-    dy8 = fp8.quantize(dy, scales[-1][2], fp8.GRADIENTS)
+    dy8 = quantize(dy, scales[-1][2], GRADIENTS, dy.ndim - 1)
     d_hidden, d_down, report = fp8.gradients(hidden, weights[-1], scales[-1], dy8)
     d_inputs = _quantized(
         lambda *arrays: activations.value_and_gradients(kind, *arrays)[1:],
         [d_hidden, *inputs],
         [each[2] for each in scales[:-1]],
-        fp8.GRADIENTS,
+        GRADIENTS,
     )
     by_layer = map(functools.partial(fp8.gradients, x8), weights, scales, d_inputs)
     dxs, d_weights, reports = zip(*by_layer, strict=True)
@@ -52,19 +51,7 @@ fused.defvjp(_forward, _backward)
 
 
 def _quantized(
-    function: quantize.Function, inputs: Sequence[Array], scales: Sequence[Array], dtype: Any
-) -> list[fp8.Quantized]:
-    def on_shard(inputs: Sequence[Array], scales: Array) -> list[tuple[Array, ...]]:
-        *batch, inner = inputs[0].shape
-        flat = [each.reshape(-1, inner) for each in inputs]
-        return [
-            (values.reshape(*batch, inner), turned.T.reshape(*batch, inner), largest[None])
-            for values, turned, largest in quantize.quantize(function, flat, scales, dtype)
-        ]
-
-    rows = whole_rows(inputs[0])
-    results = per_shard(on_shard, (rows, P()), rows)(inputs, jnp.stack(scales))
-    return [
-        fp8.Quantized(values, for_weights, scale, fp8.maximum(largest.max(), scale, dtype))
-        for (values, for_weights, largest), scale in zip(results, scales, strict=True)
-    ]
+    function: Function, inputs: list[Array], scales: list[Array], dtype: Any
+) -> list[Quantized]:
+    like = inputs[0]
+    return quantize_results(function, inputs, scales, dtype, like.ndim - 1, whole_rows(like))

@@ -156,7 +156,6 @@ def _kernel(scale: float, queries: int) -> Callable[..., None]:
 
             def start_dq(dq: Ref, step: Array, half: Array) -> None:
                 """The warpgroups split a tile of dq along its longer side."""
-                plgpu.barrier_wait(meeting)
                 d_scores = exchange.at[step & 1, :, span(lax.rem(half, dq_height))]
                 plgpu.wgmma(dq, d_scores.T, k.at[:, span(lax.div(half, dq_height))])
 
@@ -194,13 +193,15 @@ def _kernel(scale: float, queries: int) -> Callable[..., None]:
                     differentiate, *[plgpu.ACC((WARPGROUP_ROWS, queries))] * 2
                 )
 
+                plgpu.wgmma(dv, weights, d_output)
+                # The other warpgroup came to this meeting when it had read the slot written here.
+                plgpu.barrier_wait(meeting)
+                exchange[step & 1, own] = d_scores
+
                 def accumulate(dq: Ref) -> None:
                     start_dq(dq, step - 1, half)
-                    plgpu.wgmma(dv, weights, d_output)
                     plgpu.wgmma(dk, d_scores, q)
-                    # The other warpgroup came to the last meeting when it had read this slot.
-                    exchange[step & 1, own] = d_scores
-                    add_dq(product(dq, still_running=2), step - 1, half)  # also commits the above
+                    add_dq(product(dq, still_running=1), step - 1, half)  # commits `exchange` too
                     plgpu.barrier_arrive(meeting)
                     plgpu.wgmma_accumulator_load(dk, wait_n=0)  # the last reader of q
 
@@ -208,6 +209,7 @@ def _kernel(scale: float, queries: int) -> Callable[..., None]:
                 streamed.release(step)
 
             def finish_dq(dq: Ref) -> None:
+                plgpu.barrier_wait(meeting)
                 start_dq(dq, steps - 1, warpgroup)
                 add_dq(product(dq, still_running=0), steps - 1, warpgroup)
 

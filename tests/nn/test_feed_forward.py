@@ -18,7 +18,7 @@ from tests.parity import assert_close, leaves_of, mesh_of, reference_run
 from tests.toy_models import squared_error, vector_batches
 
 BATCH = vector_batches(1, rows=128, inputs=64, outputs=64)[0]
-MOSAIC, XLA = (cai.Kernels(feed_forward=name, norm="xla") for name in ("mosaic", "xla"))
+MOSAIC, XLA = (cai.Kernels(feed_forward=name, quantize=name) for name in ("mosaic", "xla"))
 
 
 class Block(nnx.Module):
@@ -52,8 +52,9 @@ def references(monkeypatch):
     def copies(function, inputs, scales, dtype):
         results = function(*(each.astype(jnp.float32) for each in inputs))
         wide = map(functools.partial(quantize.scaled, dtype=dtype), results, scales)
-        narrow = ((each.astype(jnp.bfloat16).astype(dtype), abs(each).max()) for each in wide)
-        return [quantize.Copies(values, values.T, largest) for values, largest in narrow]
+        narrow = (each.astype(jnp.bfloat16).astype(dtype) for each in wide)
+        largest = (abs(each).max() / scale for each, scale in zip(results, scales, strict=True))
+        return [quantize.Copies(x, x.T, most) for x, most in zip(narrow, largest, strict=True)]
 
     monkeypatch.setattr(hardware, "compute_capability", lambda _: (9, 0))
     monkeypatch.setattr(kernels, "unsupported", lambda *_: None)
@@ -121,7 +122,7 @@ def test_a_step_with_every_kernel_is_as_close_to_fp32s_as_one_without(preset, pr
     batch = {"input_ids": ids, "segment_ids": (ids < 40).cumsum(1)}
 
     def updates(precision, backend):
-        operations = ("attention", "cross_entropy", "feed_forward", "norm")
+        operations = ("attention", "cross_entropy", "feed_forward", "norm", "quantize")
         options = {
             "precision": precision,
             "kernels": cai.Kernels(**dict.fromkeys(operations, backend)),

@@ -6,6 +6,7 @@ import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from cai_jax.hardware import virtual_h100s
+from pallas_kernels import _matmul
 from tests.pallas_kernels.tensor_cores import interpreted_tensor_cores, quicker_interpreter
 
 
@@ -16,13 +17,15 @@ def tensor_cores():
 
 
 @pytest.fixture(params=["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
-def run(request, capsys):
+def run(request, capsys, monkeypatch):
     """Calls a function under jit, once with its kernels interpreted and once on a real card."""
 
     def on_gpu(function, *arguments):
         return jax.jit(function)(*arguments)
 
     def interpreted(function, *arguments):
+        # The interpreter has no shared loads, which are what keeps a cluster's blocks in step.
+        monkeypatch.setattr(_matmul, "_CLUSTER_BLOCKS", 1)
         with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
             result = jax.block_until_ready(jax.jit(function)(*arguments))
         assert "RACE DETECTED" not in capsys.readouterr().out

@@ -48,9 +48,9 @@ def check(run, kind, rows, width, inner, dtype, has_bias):
 
 @pytest.mark.parametrize(
     ("kind", "rows", "width", "inner", "dtype", "has_bias"),
-    [("silu", 136, 128, 256, "bfloat16", False), ("gelu_tanh", 8, 192, 384, "float16", True)],
+    [("silu", 136, 128, 256, "bfloat16", False), ("gelu_tanh", 8, 192, 640, "float16", True)],
 )
-def test_kernels_match_float64_when_one_cluster_takes_every_tile(
+def test_kernels_match_float64_when_two_blocks_take_every_tile(
     run, monkeypatch, kind, rows, width, inner, dtype, has_bias
 ):
     monkeypatch.setattr(_matmul, "MULTIPROCESSORS", 2)

@@ -22,12 +22,12 @@ def check(run, shape, dtype):
     results, limit = run(function, inputs, SCALES), float(jnp.finfo(dtype).max)
     exact = product_and_sum(*(each.astype(np.float32) for each in inputs))
     for copies, wide, scale in zip(results, exact, SCALES, strict=True):
+        assert copies.largest == abs(wide / scale).max()
         wide = np.clip(wide / scale, -limit, limit)
         rounded = wide.astype(jnp.bfloat16).astype(dtype).astype(np.float32)
         np.testing.assert_array_equal(np.float32(copies.values), rounded)
         np.testing.assert_array_equal(np.float32(copies.transposed), rounded.T)
-        assert copies.largest == abs(wide).max()
-    assert results[1].largest == limit
+    assert results[1].largest > limit
 
 
 def test_both_copies_are_the_rounded_results(run):
