@@ -26,7 +26,9 @@ def run(request, capsys, monkeypatch):
     def interpreted(function, *arguments):
         # The interpreter has no shared loads, which are what keeps a cluster's blocks in step.
         monkeypatch.setattr(_matmul, "_CLUSTER_BLOCKS", 1)
-        with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
+        # Two copies that get the same simulated thread have equal clocks, which reads as a race.
+        options = plgpu.InterpretGPUParams(detect_races=True, num_tma_threads_per_device=32)
+        with plgpu.force_gpu_interpret_mode(options):
             result = jax.block_until_ready(jax.jit(function)(*arguments))
         assert "RACE DETECTED" not in capsys.readouterr().out
         return result
