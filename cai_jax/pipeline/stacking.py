@@ -12,7 +12,6 @@ import numpy as np
 from jax import P
 from jaxtyping import Array, Shaped
 
-from cai_jax.sharding.context import per_shard
 from cai_jax.sharding.mesh import PIPELINE
 from cai_jax.sharding.reshard import constrain
 from cai_jax.zero.placement import Placement
@@ -40,8 +39,8 @@ class Shelves:
                 return stack[jax.lax.axis_index(PIPELINE)][None]
             return jax.lax.all_to_all(stack, PIPELINE, 0, 2 + dim, tiled=True)
 
-        spec = on_stages(placement.stage_spec)
-        stack = per_shard(exchange, (placement.stored_spec,) * len(grid), spec)(*grid)
+        stored, spec = placement.stored_spec, on_stages(placement.stage_spec)
+        stack = jax.shard_map(exchange, in_specs=stored, out_specs=spec, check_vma=False)(*grid)
         return constrain(stack[(..., *map(slice, placement.shape))], [spec])
 
     def collect(
@@ -56,14 +55,13 @@ class Shelves:
                 stack = jax.lax.all_to_all(stack, PIPELINE, 2 + dim, 0, tiled=True)
             return [stack[place] for place in self.places]
 
-        spec = on_stages(placement.stage_spec)
+        stored, spec = placement.stored_spec, on_stages(placement.stage_spec)
         stack = constrain(stack, [spec])
         if placement.is_padded:
             sizes = zip((*self.shape, *placement.stored_shape), stack.shape, strict=True)
-            stack = jnp.pad(stack, [(0, stored - size) for stored, size in sizes])
-        return list(
-            map(placement.unpad, per_shard(exchange, (spec,), placement.stored_spec)(stack))
-        )
+            stack = jnp.pad(stack, [(0, padded - size) for padded, size in sizes])
+        arrays = jax.shard_map(exchange, in_specs=spec, out_specs=stored, check_vma=False)(stack)
+        return list(map(placement.unpad, arrays))
 
 
 def _split_dim(placement: Placement) -> int | None:
