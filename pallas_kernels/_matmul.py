@@ -7,7 +7,6 @@ the other, and load the weights once for both.
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -20,25 +19,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Float32
 
 from pallas_kernels import _pipeline
-from pallas_kernels._pipeline import (
-    CLUSTER,
-    MATRIX,
-    PER_COLUMN,
-    SHARED_BYTES,
-    SWIZZLE_ROWS,
-    Queue,
-    span,
-    swizzled,
-)
-from pallas_kernels._streaming import MULTIPROCESSORS, Ref, block_index
-
-PIECE = 64  # the side of the squares that an epilogue works on, and the depth of a step
-COLUMNS = 128  # of a tile
-_TALLEST_TILE = 128
-_WARPGROUPS = 2
-_ITEM_BYTES = 2
-_CLUSTER_BLOCKS = 2
-_PANEL_BYTES = 2**23
+from pallas_kernels._matmul_plan import BAND, COLUMNS, PIECE, WARPGROUPS, Groups, Plan, Tile
+from pallas_kernels._pipeline import CLUSTER, MATRIX, PER_COLUMN, SWIZZLE_ROWS, Queue, span
+from pallas_kernels._streaming import Ref
 
 
 class Piece(NamedTuple):
@@ -71,7 +54,7 @@ def unsupported(rows: int, depth: int, columns: int, dtype: DTypeLike) -> str | 
 
 def covered_rows(rows: int) -> int:
     """How long a per-row array must be for any strip to index it."""
-    return rows + -rows % (_TALLEST_TILE * _CLUSTER_BLOCKS)
+    return rows + -rows % BAND
 
 
 def matmul(
@@ -87,6 +70,7 @@ def matmul(
     operands: Any = (),
     other_outputs: Sequence[jax.ShapeDtypeStruct] = (),
     redo: tuple[Bool[Array, ""], Sequence[Array]] | None = None,
+    groups: Groups | None = None,
 ) -> list[Array]:
     """Calls `epilogue(strip, *operand_refs, *other_output_refs)` on `x @ weight + bias`.
 
@@ -95,115 +79,83 @@ def matmul(
         outputs: How many `[rows, columns]` arrays of the type of `x` the pieces store to.
         streamed: Arrays like those, whose pieces are loaded for the epilogue.
         redo: Whether to run at all, and the results to return if not.
+        groups: If given, each weight has a leading axis of them, and unused rows stay unwritten.
 
     Returns:
         The outputs, and then the other outputs.
     """
     rows, depth = x.shape
-    columns = weights[0].shape[0 if transposed else 1]
+    columns = weights[0].shape[-2 if transposed else -1]
     if reason := unsupported(rows, depth, columns, x.dtype):
         raise ValueError(f"The {name} kernel cannot take this input: {reason}.")
-    shapes: list[Any] = [(w, (columns, depth) if transposed else (depth, columns)) for w in weights]
+    leading = () if groups is None else (_count(name, groups, rows),)
+    matrix = (columns, depth) if transposed else (depth, columns)
+    shapes: list[Any] = [(weight, (*leading, *matrix)) for weight in weights]
     shapes += [(each, (rows, columns)) for each in streamed]
     shapes += [(each, (columns,)) for each in biases if each is not None]
-    for array, shape in shapes:  # a kernel would read out of bounds in silence
-        if (array.shape, array.dtype) != (shape, x.dtype):
-            raise ValueError(f"{name} needs {x.dtype} of shape {shape}, not {jax.typeof(array)}.")
+    _check_shapes(name, x.dtype, shapes)
 
-    plan = _Plan.of(rows, depth, columns, len(weights), transposed, len(streamed), outputs)
+    plan = Plan.of(rows, depth, columns, len(weights), transposed, len(streamed), outputs)
     out_type = (*[jax.ShapeDtypeStruct((rows, columns), x.dtype)] * outputs, *other_outputs)
-    kernel = functools.partial(
-        _pipeline.kernel,
-        functools.partial(_body, plan, epilogue, outputs),
-        blocks=plan.clusters,
-        warpgroups=_WARPGROUPS,
-        scratch=plan.scratch(x.dtype),
-        kernel_name=name,
-        cluster=(_CLUSTER_BLOCKS,),
-        cluster_names=(CLUSTER,),
-    )
-    inputs = x, tuple(weights), tuple(biases[: len(weights)]), tuple(streamed), tuple(operands)
+    kernel = functools.partial(_kernel, name, plan, epilogue, outputs, x.dtype)
+    weights = tuple(weight.reshape(-1, matrix[1]) for weight in weights)
+    inputs = x, weights, tuple(biases[: len(weights)]), tuple(streamed), tuple(operands), groups
     if redo is None:
-        return list(kernel(out_type=out_type)(*inputs, None))
+        return list(kernel(out_type)(*inputs, None))
     refs = [jax.new_ref(result) for result in redo[1]]
-    kernel(out_type=())(*inputs, redo[0].astype(jnp.int32)[None], *refs)
+    kernel(())(*inputs, redo[0].astype(jnp.int32)[None], *refs)
     return [jax.freeze(ref) for ref in refs]
 
 
-class _Plan(NamedTuple):
-    """How the work is cut. A unit is the tiles of one cluster."""
+def summed_by_group(
+    name: str, x: Float[Array, "rows inputs"], y: Float[Array, "rows outputs"], groups: Groups
+) -> Float[Array, "groups inputs outputs"]:
+    """`x.T @ y` over each group's rows."""
+    (rows, inputs), outputs = x.shape, y.shape[1]
+    count = _count(name, groups, rows)
+    if reason := unsupported(inputs, rows, outputs, x.dtype):
+        raise ValueError(f"The {name} kernel cannot take this input: {reason}.")
+    _check_shapes(name, x.dtype, [(y, (rows, outputs))])
+    plan = Plan.of(inputs, rows // count, outputs, 1, False, 0, 1, layers=count)
+    out_type = jax.ShapeDtypeStruct((count, inputs, outputs), x.dtype)
+    kernel = _kernel(name, plan, store_products, 1, x.dtype, out_type)
+    return kernel(x, (y,), (None,), (), (), groups, None)
 
-    height: int  # of a tile
-    unit_rows: int
-    unit_columns: int
-    steps: int  # of a tile
-    panel: int  # how many rows of units sweep the weights together, while L2 holds their input
-    weights: int
-    transposed: bool
-    streamed: int
-    staged: int  # how many outputs of a piece leave at once
 
-    @classmethod
-    def of(
-        cls,
-        rows: int,
-        depth: int,
-        columns: int,
-        weights: int,
-        transposed: bool,
-        streamed: int,
-        outputs: int,
-    ) -> "_Plan":
-        height = _TALLEST_TILE // weights
-        unit_height = height * _CLUSTER_BLOCKS
-        unit_rows = pl.cdiv(rows, unit_height)
-        most = max(_PANEL_BYTES // (unit_height * depth * _ITEM_BYTES), 1)
-        panel = pl.cdiv(unit_rows, pl.cdiv(unit_rows, most))
-        staged = outputs if outputs < 3 else 1  # more would cost the queue a stage
-        sizes = height, unit_rows, columns // COLUMNS, depth // PIECE, panel
-        return cls(*sizes, weights, transposed, streamed, staged)
+def store_products(strip: Strip) -> None:
+    for piece in strip.pieces:
+        piece.store(*piece.products)
 
-    @property
-    def units(self) -> int:
-        return self.unit_rows * self.unit_columns
 
-    @property
-    def clusters(self) -> int:
-        return min(MULTIPROCESSORS // _CLUSTER_BLOCKS, self.units)
+def _count(name: str, groups: Groups, rows: int) -> int:
+    if rows != len(groups.of_band) * BAND:
+        raise ValueError(f"{name} got {rows} rows for {len(groups.of_band)} bands of {BAND}.")
+    return len(groups.starts) - 1
 
-    def scratch(self, dtype: DTypeLike) -> dict[str, Any]:
-        squares = _WARPGROUPS * (self.streamed + self.staged)
-        tile = (self.height, PIECE), (COLUMNS, PIECE) if self.transposed else (PIECE, COLUMNS)
-        shapes = [tile[0], *[tile[1]] * self.weights]
-        stages = (SHARED_BYTES // _ITEM_BYTES - squares * PIECE**2) // sum(map(math.prod, shapes))
-        square = swizzled((_WARPGROUPS, PIECE, PIECE), dtype)
-        return {
-            "queue": Queue(
-                tuple(swizzled((stages, *shape), dtype) for shape in shapes),
-                # A warpgroup must await every phase of a barrier, so each has its own.
-                plgpu.Barrier(num_arrivals=len(shapes), num_barriers=_WARPGROUPS * stages),
-                # Neither block can get a phase ahead: each step waits for the other's loads.
-                plgpu.ClusterBarrier(collective_axes=(CLUSTER,), num_barriers=stages),
-            ),
-            "inbox": (square,) * self.streamed,
-            "arrived": plgpu.Barrier(num_arrivals=self.streamed or 1, num_barriers=_WARPGROUPS),
-            "staging": (square,) * self.staged,
-        }
 
-    def locate(self, turn: Array) -> tuple[Array, Array]:
-        """The row and column of the tile that this block takes at its `turn`."""
-        unit = turn * self.clusters + block_index()
-        top = lax.div(unit, self.panel * self.unit_columns) * self.panel
-        within, height = (
-            unit - top * self.unit_columns,
-            jnp.minimum(self.panel, self.unit_rows - top),
-        )
-        row = (top + lax.rem(within, height)) * _CLUSTER_BLOCKS + lax.axis_index(CLUSTER)
-        return row, lax.div(within, height)
+def _check_shapes(name: str, dtype: DTypeLike, shapes: Sequence[tuple[Array, Any]]) -> None:
+    for array, shape in shapes:  # a kernel would read out of bounds in silence
+        if (array.shape, array.dtype) != (shape, dtype):
+            raise ValueError(f"{name} needs {dtype} of shape {shape}, not {jax.typeof(array)}.")
+
+
+def _kernel(
+    name: str, plan: Plan, epilogue: Any, outputs: int, dtype: DTypeLike, out_type: Any
+) -> Callable[..., Any]:
+    return _pipeline.kernel(
+        functools.partial(_body, plan, epilogue, outputs),
+        blocks=plan.clusters,
+        warpgroups=WARPGROUPS,
+        out_type=out_type,
+        scratch=plan.scratch(dtype),
+        kernel_name=name,
+        cluster=(plan.cluster_blocks,),
+        cluster_names=(CLUSTER,),
+    )
 
 
 def _body(
-    plan: _Plan,
+    plan: Plan,
     epilogue: Callable[..., None],
     outputs: int,
     x_ref: Ref,
@@ -211,6 +163,7 @@ def _body(
     bias_refs: Sequence[Ref | None],
     streamed_refs: Sequence[Ref],
     operand_refs: Sequence[Ref],
+    group_refs: Ref | None,
     enabled_ref: Ref | None,
     *out_refs: Ref,
     queue: Queue,
@@ -218,21 +171,36 @@ def _body(
     arrived: Ref,
     staging: Sequence[Ref],
 ) -> None:
-    turns = lax.div(plan.units - block_index() + plan.clusters - 1, plan.clusters)
-    turns = turns if enabled_ref is None else turns * enabled_ref[0]
+    plan = plan.without_unused_rows(group_refs)
+    turns = plan.turns if enabled_ref is None else plan.turns * enabled_ref[0]
+
+    def for_each_tile(take: Callable[[Array, Tile, Array], None], warpgroup: Any = None) -> None:
+        """Calls `take(turn, tile, the count of earlier steps)` for all turns or a warpgroup's."""
+
+        def take_any(turn: Array, first: Array) -> Array:
+            tile = plan.tile(turn, group_refs)
+            is_own = warpgroup is None or lax.rem(turn, WARPGROUPS) == warpgroup
+            pl.when(is_own)(lambda: take(turn, tile, first))
+            return first + tile.steps
+
+        if plan.layers:  # tiles differ in their steps, so every turn has to be counted
+            lax.fori_loop(0, turns, take_any, jnp.int32(0))
+            return
+        start, stride = (0, 1) if warpgroup is None else (warpgroup, WARPGROUPS)
+
+        @pl.loop(start, turns, step=stride)
+        def take_own(turn: Array) -> None:
+            take(turn, plan.tile(turn, group_refs), turn * plan.steps)
 
     def load() -> None:
-        @pl.loop(0, turns)
-        def load_tile(turn: Array) -> None:
-            row, column = plan.locate(turn)
-
-            @pl.loop(0, plan.steps)
+        @for_each_tile
+        def load_tile(turn: Array, tile: Tile, first: Array) -> None:
+            @pl.loop(0, tile.steps)
             def load_step(step: Array) -> None:
-                part = span(step, PIECE), span(column, COLUMNS)
-                queue._replace(reader=lax.rem(turn, _WARPGROUPS)).fill(
-                    turn * plan.steps + step,
-                    x_ref.at[span(row, plan.height), part[0]],
-                    *(ref.at[part[::-1] if plan.transposed else part] for ref in weight_refs),
+                queue._replace(reader=lax.rem(turn, WARPGROUPS)).fill(
+                    first + step,
+                    x_ref.at[tile.of_x(step)],
+                    *(ref.at[tile.of_weight(step)] for ref in weight_refs),
                     shared=plan.weights,
                 )
 
@@ -248,8 +216,8 @@ def _body(
             [each.at[warpgroup] for each in staging],
         )
 
-        def take_tile(turn: Array, *accumulators: Ref) -> None:
-            row, column = plan.locate(turn)
+        def take_tile(tile: Tile, first_step: Array, *accumulators: Ref) -> None:
+            row, column = tile.row, tile.column
             strips, across = plan.height // PIECE, COLUMNS // PIECE
             corners = list(itertools.product(range(strips), range(across)))
             places = [(span(row * strips + i), span(column * across + j)) for i, j in corners]
@@ -261,7 +229,7 @@ def _body(
                     )
                     total[...] = _pipeline.along_columns(bias.astype(jnp.float32), total)
             products = _multiply(
-                plan, queue._replace(reader=warpgroup), turn * plan.steps, accumulators
+                plan, queue._replace(reader=warpgroup), first_step, tile.steps, accumulators
             )
 
             def piece(index: int) -> Piece:
@@ -270,7 +238,7 @@ def _body(
                     column * COLUMNS + left,
                     [each[top : top + PIECE, left : left + PIECE] for each in products],
                     port.receive(then=places[index + 1 : index + 2]),
-                    functools.partial(port.store, places[index]),
+                    functools.partial(port.store, (*tile.layer, *places[index])),
                 )
 
             for first in range(0, len(places), across):
@@ -279,27 +247,29 @@ def _body(
                     Strip(places[first][0], column, pieces), *operand_refs, *out_refs[outputs:]
                 )
 
-        @pl.loop(warpgroup, turns, step=_WARPGROUPS)
-        def compute_tile(turn: Array) -> None:
+        def compute_tile(_: Array, tile: Tile, first: Array) -> None:
             totals = [plgpu.ACC((plan.height, COLUMNS))] * plan.weights
-            pl.run_scoped(functools.partial(take_tile, turn), *totals)
+            pl.run_scoped(functools.partial(take_tile, tile, first), *totals)
 
+        for_each_tile(compute_tile, warpgroup)
         plgpu.wait_smem_to_gmem(0)
 
-    _pipeline.specialize(_WARPGROUPS, compute, load)
+    _pipeline.specialize(WARPGROUPS, compute, load)
 
 
-def _multiply(plan: _Plan, queue: Queue, first: Array, totals: Sequence[Ref]) -> list[Array]:
-    @pl.loop(0, plan.steps)
+def _multiply(
+    plan: Plan, queue: Queue, first: Array, steps: Any, totals: Sequence[Ref]
+) -> list[Array]:
+    @pl.loop(0, steps)
     def take_step(step: Array) -> None:
         x, *weights = queue.wait(first + step)
         for total, weight in zip(totals, weights, strict=True):
-            plgpu.wgmma(total, x, weight.T if plan.transposed else weight)
+            plgpu.wgmma(total, x.T if plan.layers else x, weight.T if plan.transposed else weight)
         plgpu.wgmma_accumulator_load(totals[0], wait_n=len(totals))  # awaits the step before
         pl.when(step > 0)(lambda: queue.release(first + step - 1))
 
     products = [_pipeline.product(total, still_running=0) for total in totals]
-    queue.release(first + plan.steps - 1)
+    queue.release(first + steps - 1)
     return products
 
 

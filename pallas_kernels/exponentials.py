@@ -15,7 +15,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels import _matmul
-from pallas_kernels._matmul import COLUMNS, PIECE, Strip
+from pallas_kernels._matmul import Strip
+from pallas_kernels._matmul_plan import COLUMNS, PIECE
 from pallas_kernels._pipeline import MATRIX, PER_ROW, along_rows
 from pallas_kernels._streaming import Ref
 

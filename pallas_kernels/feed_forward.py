@@ -1,6 +1,7 @@
 """The wide half of a feed-forward layer, with its activation in the matmuls' epilogues.
 
-A gated layer has two weights, its gate's and then its `up`'s; any other has one.
+A gated layer has two weights, its gate's and then its `up`'s; any other has one. With `groups`, each
+weight has a leading axis of them.
 """
 
 import functools
@@ -11,6 +12,7 @@ from jaxtyping import Array, Float
 
 from pallas_kernels import _matmul, activations
 from pallas_kernels._matmul import Strip
+from pallas_kernels._matmul_plan import Groups
 from pallas_kernels.activations import Kind
 
 type Rows = Float[Array, "rows width"]
@@ -33,8 +35,9 @@ def projections(
 def forward(
     kind: Kind,
     x: Rows,
-    weights: Sequence[Float[Array, "width inner"]],
+    weights: Sequence[Float[Array, "*groups width inner"]],
     biases: Sequence[Float[Array, " inner"] | None],
+    groups: Groups | None = None,
 ) -> list[Inner]:
     """`activations.reference` of the `projections`, and then those."""
 
@@ -50,12 +53,17 @@ def forward(
         biases=biases,
         transposed=False,
         outputs=1 + len(weights),
+        groups=groups,
     )
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def backward(
-    kind: Kind, dy: Rows, down: Float[Array, "inner width"], inputs: Sequence[Inner]
+    kind: Kind,
+    dy: Rows,
+    down: Float[Array, "*groups inner width"],
+    inputs: Sequence[Inner],
+    groups: Groups | None = None,
 ) -> list[Inner]:
     """The activation again, and then its inputs' gradients, if `activation @ down` has `dy`."""
 
@@ -71,4 +79,5 @@ def backward(
         streamed=inputs,
         transposed=True,
         outputs=1 + len(inputs),
+        groups=groups,
     )

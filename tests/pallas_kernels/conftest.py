@@ -6,7 +6,7 @@ import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from cai_jax.hardware import virtual_h100s
-from pallas_kernels import _matmul
+from pallas_kernels import _matmul_plan
 from tests.pallas_kernels.tensor_cores import interpreted_tensor_cores, quicker_interpreter
 
 
@@ -25,7 +25,7 @@ def run(request, capsys, monkeypatch):
 
     def interpreted(function, *arguments):
         # The interpreter has no shared loads, which are what keeps a cluster's blocks in step.
-        monkeypatch.setattr(_matmul, "_CLUSTER_BLOCKS", 1)
+        monkeypatch.setattr(_matmul_plan, "_CLUSTER_BLOCKS", 1)
         # Two copies that get the same simulated thread have equal clocks, which reads as a race.
         options = plgpu.InterpretGPUParams(detect_races=True, num_tma_threads_per_device=32)
         with plgpu.force_gpu_interpret_mode(options):

@@ -5,7 +5,7 @@ import jax
 import numpy as np
 import pytest
 
-from pallas_kernels import _matmul, activations, feed_forward
+from pallas_kernels import _matmul_plan, activations, feed_forward
 from tests.pallas_kernels.numerics import assert_sum_rounded_once, jitted, normal
 from tests.pallas_kernels.tensor_cores import assert_well_compiled
 
@@ -53,7 +53,7 @@ def check(run, kind, rows, width, inner, dtype, has_bias):
 def test_kernels_match_float64_when_two_blocks_take_every_tile(
     run, monkeypatch, kind, rows, width, inner, dtype, has_bias
 ):
-    monkeypatch.setattr(_matmul, "MULTIPROCESSORS", 2)
+    monkeypatch.setattr(_matmul_plan, "MULTIPROCESSORS", 2)
     check(run, kind, rows, width, inner, dtype, has_bias)
 
 
@@ -82,8 +82,8 @@ def test_the_kernels_arithmetic_is_exact_to_fp32_and_finite_far_out(kind):
 
 @pytest.mark.parametrize(("rows", "depth", "columns"), [(8, 64, 128), (5000, 8192, 640)])
 def test_every_tile_gets_one_turn_of_one_block(monkeypatch, rows, depth, columns):
-    plan = _matmul._Plan.of(rows, depth, columns, 1, False, 0, 1)
-    monkeypatch.setattr(_matmul, "block_index", lambda: np.arange(plan.units, dtype=np.int32))
+    plan = _matmul_plan.Plan.of(rows, depth, columns, 1, False, 0, 1)
+    monkeypatch.setattr(_matmul_plan, "block_index", lambda: np.arange(plan.units, dtype=np.int32))
     locate = jax.vmap(lambda: plan.locate(0), axis_name="cluster", axis_size=2)
     places = np.ravel_multi_index(jax.jit(locate)(), (2 * plan.unit_rows, plan.unit_columns))
     np.testing.assert_array_equal(np.sort(places, axis=None), np.arange(2 * plan.units))

@@ -80,7 +80,7 @@ def test_fp16_rows_whose_squares_vanish_or_overflow(run, deviation):
 
 @pytest.mark.parametrize("shape", [(20, 576), (3, 8192)], ids=["registers", "shared-memory"])
 def test_sums_of_blocks_that_take_unequal_numbers_of_tiles(run, monkeypatch, shape):
-    monkeypatch.setattr(norm, "_MULTIPROCESSORS", 1)
+    monkeypatch.setattr(norm, "MULTIPROCESSORS", 1)
     check(run, shape, "bfloat16", True)
 
 
