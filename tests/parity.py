@@ -59,7 +59,7 @@ def reference_run(model_fn, loss_fn, batches, optimizer=SGD, trainable=nnx.Param
         nnx.update(model, optax.apply_updates(params, updates))
         return opt_state, {"loss": loss, "grad_norm": optax.tree.norm(grads)}
 
-    opt_state, history = optimizer.init(nnx.state(model, trainable)), []
+    opt_state, history = optimizer.init(nnx.state(nnx.clone(model), trainable)), []
     for batch in batches:
         opt_state, metrics = step(model, opt_state, batch)
         history.append(metrics)

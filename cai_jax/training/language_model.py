@@ -135,7 +135,8 @@ def _complete(given: Settings, checkpoint: Path | None) -> TrainOptions:
     """Under what is given lie a resumed run's own options, and under those the defaults."""
     if checkpoint is None:
         return TrainOptions(**given)
-    recorded = run_folder.recorded_settings(checkpoint) | {"save_dir": str(checkpoint.parent)}
+    recorded = run_folder.recorded_settings(checkpoint)
+    recorded["save_dir"] = str(checkpoint.parent)
     if given.get("save_dir", recorded["save_dir"]) != recorded["save_dir"]:
         for output in ("export", "tensorboard_dir"):  # a fork leaves the first run's alone
             recorded.pop(output, None)

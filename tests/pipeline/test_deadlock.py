@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 import cai_jax as cai
-from cai_jax import runner
+from cai_jax import programs
 from cai_jax.pipeline.deadlock import segments_with_permutes
 from tests.parity import SGD, assert_parity, mesh_of
 from tests.pipeline.models import Chain, FusedBlock
@@ -69,7 +69,7 @@ def test_all_stages_agree_on_the_ticks_and_in_the_optimizer():
 def test_a_segment_that_would_hang_runs_on_every_stage(monkeypatch):
     found = []
     monkeypatch.setattr(
-        runner,
+        programs,
         "segments_with_permutes",
         lambda text: found.append(segments_with_permutes(text)) or found[-1],
     )

@@ -28,7 +28,7 @@ VECTORS = vector_batches(1, inputs=8, outputs=8)[0]
 
 def split_dims(model_fn, loss_fn=squared_error, batch=VECTORS, **options):
     state = cai.abstract_state(model_fn, SGD, mesh_of(tensor=2), cai.Strategy(**options))
-    layout = Forward(state.layout, loss_fn, training=True).decided_layout(batch)
+    layout = Forward(state.layout, state.layout, loss_fn, training=True).decided_layout(batch)
     return {path: p.tensor_dim for path, p in layout.weights.items() if p.tensor_dim is not None}
 
 

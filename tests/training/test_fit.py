@@ -40,7 +40,8 @@ def poisoned(pattern):
 
 
 def our_threads():
-    return [thread.name for thread in threading.enumerate() if thread.name.startswith("cai-")]
+    names = (thread.name for thread in threading.enumerate())
+    return [name for name in names if name.startswith("cai-") and "disk" not in name]
 
 
 class At(Hook):

@@ -23,7 +23,7 @@ def llama(depth, rows=1, **options):
 
 
 def test_with_everything_offloaded_the_gpu_holds_as_much_at_any_depth():
-    shallow, deep = (llama(depth, offload="all") for depth in (4, 6))
+    shallow, deep = (llama(depth, offload="all") for depth in (6, 8))
     added = deep.parameter_count - shallow.parameter_count
     assert deep.bytes - shallow.bytes < 0.1 * added  # of 16 bytes for each, and the activations
     sizes, passes = deep.compiled.memory_analysis(), deep.compiled.passes.memory_analysis()

@@ -143,8 +143,9 @@ def test_fp8_loses_no_step_to_an_evaluation_before_it():
     state = cai.create_state(model_fn, SGD, mesh, strategy)
     cai.make_eval_step(mesh, strategy, squared_error)(state, batches[0])
     state, _ = train(strategy, batches=batches, mesh=mesh, state=state)
-    expected, _ = train(cai.Strategy(precision="fp8"), model_fn, batches, mesh=mesh)
-    assert_close(state.to_leaves(), expected.to_leaves())
+    expected, _ = train(strategy, model_fn, batches, mesh=mesh)
+    assert state.step == len(batches)
+    assert_close(state.to_leaves(), expected.to_leaves(), tolerance=0)
 
 
 @given(st.lists(st.integers(0, 2**32 - 1), min_size=6, max_size=6))
@@ -207,7 +208,7 @@ def test_auto_moves_only_what_does_not_fit(mebibytes, offload, on_host):
 
 
 def test_auto_moves_more_for_a_batch_that_needs_more():
-    mesh, batches = mesh_of(data=1), [BATCHES[0], *vector_batches(1, rows=160)]
+    mesh, batches = mesh_of(data=1), [BATCHES[0], *vector_batches(1, rows=240)]
     options = {"offload": "auto", "memory_budget_gib": 5.5 * 2**20 / GIB, "remat": "none"}
     optimizer = optax.sgd(0.01, momentum=0.9)
     state = assert_parity(wide_chain, squared_error, batches, mesh, optimizer, **options)
