@@ -14,7 +14,7 @@ from cai_jax.loss import ByTerm, Scalars, share_of_batch, summary, total_weights
 from cai_jax.nn import fp8
 from cai_jax.sharding.batch import cut_microbatches
 from cai_jax.sharding.context import current_step
-from cai_jax.sharding.mesh import DATA
+from cai_jax.sharding.mesh import REPLICA_AXES, extent
 from cai_jax.sharding.reshard import constrain
 
 type Weights = tuple[Arrays, Arrays]  # the working copies, trainable and frozen
@@ -67,7 +67,7 @@ class Accumulation:
         stored = tuple(placement.stored_spec for placement in placements)
         # Below ZeRO-2 the sums stay whole, so that the compiler reduces them once, after the loop.
         is_whole = self.is_cut and self.strategy.zero < 2 and not self.layout.streams_weights
-        is_whole &= self.layout.mesh.shape[DATA] > 1
+        is_whole &= extent(self.layout.mesh, REPLICA_AXES) > 1
         summed = tuple(placement.compute_spec for placement in placements) if is_whole else stored
 
         @functools.partial(jax.grad, argnums=(0, 2), has_aux=True)

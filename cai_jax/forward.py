@@ -19,9 +19,9 @@ from cai_jax.nn.embedding import replace_lookups
 from cai_jax.nn.flax_attention import replace_attention
 from cai_jax.nn.stack import pipelined_stack
 from cai_jax.pipeline.program import Plan
-from cai_jax.sharding.activations import pin_linear
 from cai_jax.sharding.inference import infer_dims
-from cai_jax.sharding.mesh import DATA
+from cai_jax.sharding.linear import pin_linear
+from cai_jax.sharding.mesh import REPLICA_AXES, ROW, splitting
 from cai_jax.sharding.reshard import constrain
 from cai_jax.zero.gather import defer_gather, gather
 from cai_jax.zero.placement import Placement
@@ -187,7 +187,7 @@ class Forward:
                 if placement.tensor_dim is not None:
                     pin_linear(layer, placement.tensor_dim)
         zero = self.layout.strategy.zero
-        if zero >= 2 and self.layout.mesh.shape[DATA] > 1:
+        if splitting(self.layout.mesh, (ROW, *REPLICA_AXES) if zero >= 2 else (ROW,)):
             stacks = [node for node in nodes if isinstance(node, Stack)]
             in_a_block = {id(node) for _, node in nnx.iter_graph(stacks)}
             for key, (variable, placement) in placed.items():

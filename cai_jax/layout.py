@@ -18,8 +18,8 @@ from jaxtyping import PyTree
 from cai_jax.errors import UsageError
 from cai_jax.nn import fp8
 from cai_jax.precision import Scaler
-from cai_jax.sharding.mesh import DATA, PIPELINE, TENSOR
-from cai_jax.sharding.tensor import declared_dims
+from cai_jax.sharding.mesh import EXPERT, PIPELINE, REPLICA_AXES, TENSOR
+from cai_jax.sharding.tensor import declared_dims, expert_dims, model_splits
 from cai_jax.strategy import Strategy
 from cai_jax.zero import tiers
 from cai_jax.zero.conveyor import Slot
@@ -108,14 +108,15 @@ class Layout:
             graphdef,
             optimizer,
             Parts(*map(jax.tree.structure, trees)),
-            _place(trees, dims | guesses, mesh, strategy),
+            _place(trees, dims | guesses, expert_dims(weights, mesh), mesh, strategy),
             frozenset(guesses if needs_dataflow else ()),
         )
         return layout._with_first_tiers()
 
     def with_tensor_dims(self, dims: Mapping[str, int | None]) -> Self:
         shapes = self.unflatten(self.shapes)
-        placements = _place(shapes, dims, self.mesh, self.strategy)
+        experts = {path: placement.dim_of(EXPERT) for path, placement in self.weights.items()}
+        placements = _place(shapes, dims, experts, self.mesh, self.strategy)
         layout = dataclasses.replace(self, placements=placements, undecided=frozenset())
         return layout._with_first_tiers()
 
@@ -254,31 +255,32 @@ def _largest_dim(shape: tuple[int, ...]) -> int:
 
 
 def _place(
-    trees: Parts[Any], tensor_dims: Mapping[str, int | None], mesh: Mesh, strategy: Strategy
+    trees: Parts[Any],
+    tensor_dims: Mapping[str, int | None],
+    expert_dims: Mapping[str, int | None],
+    mesh: Mesh,
+    strategy: Strategy,
 ) -> Parts[tuple[Placement, ...]]:
     params = named_leaves(trees.params)
 
-    def owners_dim(path: str, shape: tuple[int, ...]) -> int | None:
+    def split(path: str, leaf: Any, from_stage: int) -> Placement:
+        dims = tensor_dims.get(path), expert_dims.get(path)
+        splits = model_splits(leaf.shape, *dims, mesh, strategy.tensor_mode)
+        axes = (*REPLICA_AXES, PIPELINE) if strategy.zero >= from_stage else (PIPELINE,)
+        return Placement(mesh, leaf.shape, leaf.dtype, *splits).split_at_rest(axes)
+
+    def owner(path: str, shape: tuple[int, ...]) -> str:
         """Optimizer state is split as the parameter is whose path ends its own."""
-        for owner in _endings(path):
-            if owner in params and params[owner].shape == shape:
-                return tensor_dims.get(owner)
-        return None
+        return next((p for p in _endings(path) if p in params and params[p].shape == shape), "")
 
-    def place(tree: PyTree, dim_of: Any, from_stage: int | None) -> tuple[Placement, ...]:
-        placements = (
-            Placement(mesh, leaf.shape, leaf.dtype, dim_of(path, leaf.shape))
-            for path, leaf in named_leaves(tree).items()
-        )
-        if from_stage is None:
-            return tuple(placements)
-        axes = (DATA, PIPELINE) if strategy.zero >= from_stage else (PIPELINE,)
-        return tuple(placement.split_at_rest(axes) for placement in placements)
+    def whole(tree: PyTree) -> tuple[Placement, ...]:
+        return tuple(Placement(mesh, leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(tree))
 
+    frozen, opt_state = named_leaves(trees.frozen), named_leaves(trees.opt_state)
     return Parts(
-        params=place(trees.params, lambda path, _: tensor_dims.get(path), from_stage=1),
-        frozen=place(trees.frozen, lambda path, _: tensor_dims.get(path), from_stage=3),
-        buffers=place(trees.buffers, lambda *_: None, from_stage=None),
-        opt_state=place(trees.opt_state, owners_dim, from_stage=1),
-        counters=place(trees.counters, lambda *_: None, from_stage=None),
+        params=tuple(split(path, leaf, 1) for path, leaf in params.items()),
+        frozen=tuple(split(path, leaf, 3) for path, leaf in frozen.items()),
+        buffers=whole(trees.buffers),
+        opt_state=tuple(split(owner(path, x.shape), x, 1) for path, x in opt_state.items()),
+        counters=whole(trees.counters),
     )

@@ -24,7 +24,7 @@ from cai_jax.pipeline.program import Plan
 from cai_jax.pipeline.schedule import Schedule
 from cai_jax.sharding.batch import abstract_batch, count_rows
 from cai_jax.sharding.context import StepContext
-from cai_jax.sharding.mesh import DATA, PIPELINE
+from cai_jax.sharding.mesh import BATCH_AXES, PIPELINE, extent
 from cai_jax.strategy import Strategy
 from cai_jax.zero import tiers
 
@@ -75,7 +75,7 @@ class Compiler:
         mesh, strategy, plan = stored.mesh, stored.strategy, None
         stages = mesh.shape[PIPELINE]
         if stages > 1 or not isinstance(strategy.pipeline_schedule, str):
-            schedule = schedule_of(strategy, stages, count_rows(batch) // mesh.shape[DATA])
+            schedule = schedule_of(strategy, stages, count_rows(batch) // extent(mesh, BATCH_AXES))
             strategy, plan = strategy.replace(microbatches=schedule.microbatches), Plan(schedule)
         self._batch = abstract_batch(batch, mesh, strategy.microbatches or 1)
         layout = Forward(stored, stored, loss_fn, training).decided_layout(self._batch)

@@ -22,7 +22,7 @@ from cai_jax.nn import fp8
 from cai_jax.offloaded import without_masters
 from cai_jax.programs import Compiler, Program
 from cai_jax.sharding.batch import place_batch
-from cai_jax.sharding.mesh import standard_mesh
+from cai_jax.sharding.mesh import standard_mesh, step_mesh
 from cai_jax.stages import Lowered
 from cai_jax.state import TrainState, check_strategy
 from cai_jax.strategy import Strategy
@@ -43,6 +43,7 @@ class Runner:
     ) -> None:
         keep_compiled_programs()
         self.mesh, self.strategy = standard_mesh(mesh), check_strategy(strategy)
+        self._step_mesh = step_mesh(mesh, strategy)
         capability = hardware.compute_capability(self.mesh.devices.flat[0])
         if strategy.precision == "fp8" and capability and capability < fp8.MIN_CAPABILITY:
             raise UsageError('precision="fp8" needs an Ada or Hopper GPU, or newer; use "bf16".')
@@ -90,7 +91,7 @@ class Runner:
 
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[None]:
-        with jax.set_mesh(self.mesh), _with_advice(self.strategy):
+        with jax.set_mesh(self._step_mesh), _with_advice(self.strategy):
             yield
 
     def _report(self, scalar: jax.Array) -> None:

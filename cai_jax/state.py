@@ -18,7 +18,7 @@ from cai_jax.blueprint import Blueprint
 from cai_jax.compilation import keep_compiled_programs
 from cai_jax.errors import UsageError
 from cai_jax.layout import Counters, Layout, Parts, named_leaves
-from cai_jax.sharding.mesh import standard_mesh
+from cai_jax.sharding.mesh import standard_mesh, step_mesh
 from cai_jax.strategy import Strategy
 from cai_jax.zero.conveyor import Conveyor
 from cai_jax.zero.placement import Placement
@@ -63,7 +63,7 @@ class TrainState:
 
     @property
     def mesh(self) -> Mesh:
-        return self.layout.mesh
+        return standard_mesh(self.layout.mesh)
 
     @property
     def strategy(self) -> Strategy:
@@ -225,7 +225,7 @@ def check_strategy(strategy: Any) -> Strategy:
 def _plan(
     model_fn: Any, optimizer: Any, mesh: Mesh, strategy: Strategy, trainable: Any
 ) -> tuple[Blueprint, Layout]:
-    mesh, strategy = standard_mesh(mesh), check_strategy(strategy)
+    mesh = step_mesh(mesh, check_strategy(strategy))
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise UsageError(
             f"Expected an Optax optimizer such as optax.adamw(3e-4), not {optimizer!r}."

@@ -15,13 +15,6 @@ type ShardingRules = tuple[tuple[str, tuple[str | None, ...]], ...]
 
 SCHEDULE_NAMES = ("1f1b", "gpipe", "interleaved", "zero_bubble")
 
-# Settings that have their final names, but no implementation beyond their default.
-_DEFAULT_ONLY = (
-    "tensor_mode",
-    "tensor_depth",
-    "sequence_mode",
-)
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LossScale:
@@ -52,15 +45,17 @@ class Kernels:
     """The backend of each operation in `cai.nn`. A named backend raises where it cannot run.
 
     Attributes:
+        attention: "flash" is "auto" without the last resort, XLA.
         attention_tiles: For `attention="mosaic"`, a name in `pallas_kernels.flash_attention.TILES`.
         loss_chunk: How many tokens' logits the fused loss holds at once.
     """
 
-    attention: Literal["auto", "cudnn", "mosaic", "xla"] = "auto"
+    attention: Literal["auto", "flash", "cudnn", "mosaic", "xla"] = "auto"
     cross_entropy: Literal["auto", "mosaic", "xla"] = "auto"
     norm: Literal["auto", "mosaic", "xla"] = "auto"
     feed_forward: Literal["auto", "mosaic", "xla"] = "auto"
     quantize: Literal["auto", "mosaic", "xla"] = "auto"
+    experts: Literal["auto", "mosaic", "xla"] = "auto"
     attention_tiles: str | None = None
     loss_chunk: int | None = None
 
@@ -86,14 +81,18 @@ class Strategy:
         True
 
     Attributes:
-        zero: What is split over the data axis: 1, master weights and optimizer state; 2, also
-            accumulated gradients; 3, also the weights that the model computes with.
+        zero: What is split over the data, expert and sequence axes: 1, master weights and optimizer
+            state; 2, also accumulated gradients; 3, also the weights that the model computes with.
         precision: The type of matmuls and activations. "fp8" is bf16 with the blocks' linear
             layers in FP8. Master weights stay fp32.
         microbatches: How many consecutive slices of the batch to accumulate gradients over.
             By default one, or one for each pipeline stage.
         pipeline_schedule: "1f1b", "gpipe", "interleaved", "zero_bubble", or a `Schedule`'s rows.
         pipeline_chunks: How many parts of the model each stage holds: by default 2 if interleaved.
+        tensor_mode: How the tensor axis is laid out: as a line, or as a grid of q x q ("2d"),
+            q x q x `tensor_depth` ("2.5d") or q x q x q ("3d").
+        sequence_mode: How attention spans the sequence axis: keys and values go round a "ring", or
+            positions are traded for heads ("all_to_all").
         remat: What each block of a `Stack` keeps for the backward pass: everything ("none"), matmul
             and attention outputs ("selective"), its input ("full"), or the most that fits ("auto").
             "offload" keeps only its input too, and on the host.
@@ -125,19 +124,18 @@ class Strategy:
     max_skipped_steps: int = 10
     pipeline_schedule: str | Sequence[str] = "1f1b"
     pipeline_chunks: int | None = None
-    tensor_mode: str = "1d"
+    tensor_mode: Literal["1d", "2d", "2.5d", "3d"] = "1d"
     tensor_depth: int = 1
-    sequence_mode: str = "ring"
+    sequence_mode: Literal["ring", "all_to_all"] = "ring"
     offload: Literal["none", "optimizer", "all", "auto"] = "none"
     offload_dir: str | None = None
     disk_share: float | None = None
     memory_budget_gib: float | None = None
 
     def __post_init__(self) -> None:
-        for name in _DEFAULT_ONLY:
-            if (value := getattr(self, name)) != (default := getattr(Strategy, name)):
-                raise UsageError(f"{name}={value!r} is not implemented; use {name}={default!r}.")
         _check_fields(self)
+        if self.tensor_depth > 1 and self.tensor_mode != "2.5d":
+            raise UsageError('tensor_depth has an effect only with tensor_mode="2.5d"; set both.')
         if self.precision != "fp16" and self.loss_scale != LossScale():
             raise UsageError('loss_scale has an effect only with precision="fp16"; set both.')
         if self.remat_share > 1 or (
@@ -153,6 +151,11 @@ class Strategy:
     def streams_blocks(self) -> bool:
         """Whether the passes move weights or activations between the host and the devices."""
         return self.offload == "all" or self.remat == "offload"
+
+    @property
+    def keeps_weights(self) -> bool:
+        """Whether a block's backward pass finds its weights as the forward pass used them."""
+        return self.zero < 3 and self.tensor_mode == "1d"
 
     def _check_offload(self) -> None:
         if self.offload_dir is not None:

@@ -1,7 +1,7 @@
 """The wide half of a feed-forward layer, with its activation in the matmuls' epilogues.
 
-A gated layer has two weights, its gate's and then its `up`'s; any other has one. With `groups`, each
-weight has a leading axis of them.
+A gated layer has two weights, its gate's and then its `up`'s; any other has one. With `groups`,
+each weight has a leading axis of them.
 """
 
 import functools

@@ -47,7 +47,7 @@ def test_a_strategy_is_frozen():
         ("microbatches = 2.0", "whole number"),
         ("zer0 = 1", "no 'zer0'; it has zero"),
         ("zero =", "not valid TOML"),
-        ("sequence_mode = 'all_to_all'", "not implemented"),
+        ("tensor_depth = 2", 'only with tensor_mode="2.5d"'),
         ("offload_dir = 'scratch'", 'needs offload="optimizer"'),
         ("disk_share = 0.5", "needs an offload_dir"),
         ("memory_budget_gib = -1", "a positive number"),

@@ -133,7 +133,7 @@ def check_fields(config: Any) -> None:
         if value is None and type(None) in types:
             continue
         is_number = isinstance(value, int | float) and not isinstance(value, bool)
-        if name.endswith(("dropout", "pdrop")):
+        if name.endswith(("dropout", "pdrop", "noise", "coef")):
             wanted, valid = "at least 0 and below 1", is_number and 0 <= value < 1
         elif float in types:
             wanted, valid = "a positive number", is_number and 0 < value < math.inf

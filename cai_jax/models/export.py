@@ -148,16 +148,19 @@ def _assemble(name: str, tensor: StoredTensor, dtype: np.dtype) -> np.ndarray:
     for variable, view in tensor.views(stored):
         try:
             with np.errstate(over="raise"):
-                copy_into(view, _on_host(variable.get_raw_value()))
+                copy_into(view, _on_host(variable.get_raw_value(), tensor.index))
         except FloatingPointError as error:
             raise UsageError(f"{name} overflows {dtype.name}; export in float32.") from error
     return stored
 
 
-def _on_host(array: Any) -> np.ndarray:
+def _on_host(array: Any, index: tuple[int, ...]) -> np.ndarray:
     array = array.on_devices() if isinstance(array, Resting) else array
-    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+    is_remote = isinstance(array, jax.Array) and not array.is_fully_addressable
+    if isinstance(array, jax.Array) and (index or is_remote):
         array = jax.device_put(array, array.sharding.with_memory_kind("device"))
+    array = array[index] if index else array
+    if is_remote:
         return multihost_utils.process_allgather(array, tiled=True)
     # An array keeps its host copy for as long as it lives, so a short-lived twin is converted.
     return np.asarray(jax.device_put(array, may_alias=False))

@@ -75,6 +75,7 @@ class CausalSelfAttention(nnx.Module):
         std: float,
         output_std: float,
         scale: float | None = None,
+        window: int | None = None,
         rngs: nnx.Rngs,
     ) -> None:
         project = functools.partial(linear, bias=bias, rngs=rngs)
@@ -86,7 +87,7 @@ class CausalSelfAttention(nnx.Module):
         self.value = project(stream, keys, std=std)
         self.output = project(queries, stream, std=output_std)
         self.dropout = Dropout(dropout, rngs)
-        self.scale = scale
+        self.scale, self.window = scale, window
 
     def __call__(
         self,
@@ -103,6 +104,7 @@ class CausalSelfAttention(nnx.Module):
             k,
             v,
             causal=True,
+            window=self.window,
             segment_ids=segment_ids,
             mask=mask,
             scale=self.scale,

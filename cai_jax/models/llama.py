@@ -93,8 +93,15 @@ class LlamaConfig(ModelConfig):
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
+    @property
+    def window(self) -> int | None:
+        return None
+
     def build(self, rngs: nnx.Rngs) -> "Llama":
         return Llama(self, rngs)
+
+    def build_mlp(self, rngs: nnx.Rngs) -> Any:
+        return LlamaMLP(self, rngs)
 
     @classmethod
     def _respelt(cls, fields: dict[str, Any]) -> dict[str, Any]:
@@ -110,7 +117,8 @@ class LlamaMLP(nnx.Module):
         self.up = project(stream, inner)
         self.down = project(inner, stream)
 
-    def __call__(self, x: Hidden) -> Hidden:
+    def __call__(self, x: Hidden, mask: Mask | None = None) -> Hidden:
+        """Only a mixture of experts has a use for the mask."""
         return feed_forward(x, self.up, self.down, gate=self.gate, activation="silu")
 
 
@@ -126,17 +134,18 @@ class LlamaBlock(nnx.Module):
             dropout=config.attention_dropout,
             std=config.initializer_range,
             output_std=config.initializer_range,
+            window=config.window,
             rngs=rngs,
         )
         self.mlp_norm = RMSNorm(config.width, epsilon=config.rms_norm_eps)
-        self.mlp = LlamaMLP(config, rngs)
+        self.mlp = config.build_mlp(rngs)
 
     def __call__(
         self, x: Hidden, segment_ids: Ids | None, mask: Mask | None, rotation: Rotation
     ) -> Hidden:
         x, normed = self.attention_norm.branch(x)
         x, normed = self.mlp_norm.branch(x, self.attention(normed, segment_ids, mask, rotation))
-        return x + self.mlp(normed)
+        return x + self.mlp(normed, mask)
 
 
 class Llama(CausalLM[LlamaConfig]):

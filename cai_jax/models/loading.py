@@ -14,11 +14,12 @@ from cai_jax.models import hub
 from cai_jax.models.config import SOURCE, ModelConfig, refuse_unknown
 from cai_jax.models.gpt2 import GPT2Config
 from cai_jax.models.llama import LlamaConfig
+from cai_jax.models.mixtral import MixtralConfig
 from cai_jax.models.presets import PRESETS
 from cai_jax.models.pretrained import Pretrained
 
 FAMILIES: dict[str, type[ModelConfig]] = {
-    family.model_type: family for family in (GPT2Config, LlamaConfig)
+    family.model_type: family for family in (GPT2Config, LlamaConfig, MixtralConfig)
 }
 
 

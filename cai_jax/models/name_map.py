@@ -22,15 +22,17 @@ class StoredTensor:
     Attributes:
         input_dims: How many leading dimensions of a variable are the matrix's inputs.
         transposed: Whether the file has it as [outputs, inputs].
+        index: Which part of its variable it holds: one expert's, or by default all of it.
     """
 
     variables: list[nnx.Variable]
     input_dims: int
     transposed: bool
+    index: tuple[int, ...] = ()
 
     @property
     def shape(self) -> tuple[int, ...]:
-        own = self.variables[0].shape
+        own = self.variables[0].shape[len(self.index) :]
         inputs = (math.prod(own[: self.input_dims]),) if self.input_dims else ()
         shape = (*inputs, len(self.variables) * math.prod(own[self.input_dims :]))
         return shape[::-1] if self.transposed else shape
@@ -38,7 +40,8 @@ class StoredTensor:
     def views(self, stored: np.ndarray) -> list[tuple[nnx.Variable, np.ndarray]]:
         """Each variable with its part of `stored`. Nothing is copied, so parts can be written."""
         parts = np.split(stored.T if self.transposed else stored, len(self.variables), axis=-1)
-        return [(v, part.reshape(v.shape)) for v, part in zip(self.variables, parts, strict=True)]
+        pairs = zip(self.variables, parts, strict=True)
+        return [(v, part.reshape(v.shape[len(self.index) :])) for v, part in pairs]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,12 +53,14 @@ class NameMap:
         modules: Paths to names; `{}` is a block's number. Modules that share a name are fused.
         transposed_kernels: Whether linear layers are stored as [outputs, inputs].
         buffers: A pattern for tensors that some checkpoints hold although they are not weights.
+        kernels: Paths of bare kernels to names. A further `{}` counts along a leading axis.
     """
 
     prefix: str
     modules: Mapping[str, str]
     transposed_kernels: bool
     buffers: str
+    kernels: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def tensors(self, model: nnx.Module) -> dict[str, StoredTensor]:
         """Every parameter of `model`, by the name of the tensor that holds it."""
@@ -67,17 +72,23 @@ class NameMap:
             for attribute, variable in vars(module).items():
                 if not isinstance(variable, nnx.Param):
                     continue
+                if stem := self.kernels.get(f"{pattern}.{attribute}"):
+                    for index in np.ndindex(variable.shape[:-2]):
+                        tensor = StoredTensor([], 1, self.transposed_kernels, index)
+                        name = f"{stem.format(*numbers, *index)}.weight"
+                        found.append(((numbers, len(order)), name, tensor, variable))
+                    continue
                 if pattern not in order or attribute not in _STORED_AS:
                     raise UsageError(
                         f"{'.'.join(map(str, (*path, attribute)))} has no place in a Hugging Face "
                         "checkpoint of this family; merge or remove it first."
                     )
                 name = f"{self.modules[pattern].format(*numbers)}.{_STORED_AS[attribute]}"
-                found.append(((numbers, order[pattern]), name, module, attribute))
+                tensor = self._empty_tensor(module, attribute)
+                found.append(((numbers, order[pattern]), name, tensor, variable))
         tensors: dict[str, StoredTensor] = {}
-        for _, name, module, attribute in sorted(found, key=lambda entry: entry[0]):
-            tensor = tensors.setdefault(name, self._empty_tensor(module, attribute))
-            tensor.variables.append(getattr(module, attribute))
+        for _, name, tensor, variable in sorted(found, key=lambda entry: entry[0]):
+            tensors.setdefault(name, tensor).variables.append(variable)
         return tensors
 
     def is_buffer(self, name: str) -> bool:

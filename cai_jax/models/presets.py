@@ -48,6 +48,7 @@ _SMOLLM2 = {
     "bos_token_id": 0,
     "eos_token_id": 0,
 }
+_MIXTRAL = {"model_type": "mixtral", "output_router_logits": True, "router_aux_loss_coef": 0.02}
 _LLAMA2_SIZES = {
     "7b": (4096, 32, 32, 32, 11008),
     "13b": (5120, 40, 40, 40, 13824),
@@ -56,6 +57,7 @@ _LLAMA2_SIZES = {
 
 PRESETS: dict[str, dict[str, Any]] = {
     "tiny": _llama(64, 2, 4, 2, 128, vocab_size=256, tie_word_embeddings=True),
+    "tiny-moe": _llama(64, 2, 4, 2, 128, **_MIXTRAL, vocab_size=256, num_local_experts=4),
     "gpt2": _gpt2(768, 12, 12),
     "gpt2-medium": _gpt2(1024, 24, 16),
     "gpt2-large": _gpt2(1280, 36, 20),
@@ -63,6 +65,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "smollm2-135m": _llama(576, 30, 9, 3, 1536, **_SMOLLM2, tie_word_embeddings=True),
     "llama3-1b": _llama(2048, 16, 32, 8, 8192, **_LLAMA3, tie_word_embeddings=True),
     "llama3-8b": _llama(4096, 32, 32, 8, 14336, **_LLAMA3),
+    "mixtral-8x7b": _llama(4096, 32, 32, 8, 14336, **_MIXTRAL, max_position_embeddings=32768),
     **{f"llama2-{size}": _llama(*shape) for size, shape in _LLAMA2_SIZES.items()},
     **{size: _llama(*shape) for size, shape in _LLAMA2_SIZES.items()},  # Colossal-AI's names
 }

@@ -1,7 +1,8 @@
 """Matches a checkpoint's tensors with a model's parameters, and fills the model with them."""
 
+import collections
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,9 @@ from cai_jax.errors import UsageError
 from cai_jax.lazy_array import LazyArray
 from cai_jax.models.config import ModelConfig
 from cai_jax.models.weight_files import WeightFiles
+from cai_jax.nn.moe import Routing
+
+type Part = tuple[str, np.ndarray]  # a tensor's name, and its view of a parameter or of one expert
 
 
 class Pretrained:
@@ -25,18 +29,28 @@ class Pretrained:
 
     def build(self, dropout_key: jax.Array) -> Any:
         model = self._config.abstract_model()
+        parts: dict[int, list[Part]] = collections.defaultdict(list)
         for name, tensor in self._config.name_map.tensors(model).items():
             name = self._names_in_files[name]
             for variable, view in tensor.views(self._files.array(name)):
-                read = functools.partial(self._files.read, name, view)
-                variable.set_raw_value(
-                    LazyArray(view.shape, np.dtype(np.float32), read).load_unless_deferred()
-                )
+                parts[id(variable)].append((name, view))
+        for _, variable in nnx.iter_graph(model):
+            if isinstance(variable, nnx.Param):
+                read = functools.partial(self._read, parts[id(variable)])
+                lazy = LazyArray(variable.shape, np.dtype(np.float32), read)
+                variable.set_raw_value(lazy.load_unless_deferred())
+            elif isinstance(variable, Routing):
+                variable.set_raw_value(jnp.zeros(variable.shape))
         streams = [node for _, node in nnx.iter_graph(model) if isinstance(node, nnx.RngStream)]
         for index, stream in enumerate(streams):
             stream.key.set_raw_value(jax.random.fold_in(dropout_key, index))
             stream.count.set_raw_value(jnp.zeros_like(stream.count.get_raw_value()))
         return model
+
+    def _read(self, parts: Sequence[Part], box: tuple[slice, ...]) -> np.ndarray:
+        if len(box) == parts[0][1].ndim:
+            return self._files.read(*parts[0], box)
+        return np.stack([self._files.read(*part, box[1:]) for part in parts[box[0]]])
 
     def _match(self) -> dict[str, str]:
         name_map, files = self._config.name_map, self._files

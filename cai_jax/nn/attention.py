@@ -1,4 +1,4 @@
-"""Self-attention: picks a backend, and deals rows and heads out to the mesh."""
+"""Self-attention: picks a backend, and deals rows, positions and heads out to the mesh."""
 
 import functools
 import math
@@ -7,14 +7,25 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import P
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int, Key, Shaped
 
 from cai_jax.errors import UsageError
 from cai_jax.nn import backends, cudnn_attention, mosaic_attention
-from cai_jax.nn.attention_pattern import Kernel, Pattern, number_documents, with_padding_last
+from cai_jax.nn.attention_pattern import (
+    Kernel,
+    Pattern,
+    number_documents,
+    real_tokens_before,
+    spans_of,
+    with_padding_last,
+)
+from cai_jax.nn.remat import EXPENSIVE
+from cai_jax.nn.ring_attention import Ring
 from cai_jax.nn.xla_attention import xla_attention
-from cai_jax.sharding.context import axis_size, batch_axis, per_shard, tensor_axis
-from cai_jax.sharding.mesh import TENSOR
+from cai_jax.sharding.activations import axes_in, token_spec
+from cai_jax.sharding.context import axis_size, current_step, per_shard, tensor_axis
+from cai_jax.sharding.mesh import SEQUENCE, TENSOR
 from cai_jax.sharding.reshard import constrain
 
 
@@ -50,52 +61,87 @@ def attention(
     documents = None if segment_ids is None else number_documents(segment_ids)
     mask = None if mask is None else mask.astype(bool)
     dropout_key = dropout_key if dropout_rate else None
-    kernel = _flash_kernel(q, k, pattern, documents is not None, dropout_key is not None)
-    data, tensor = batch_axis(len(q)), tensor_axis()
+    (_, length, heads, _), tokens, step = q.shape, token_spec(q)[:2], current_step()
+    mode = step.strategy.sequence_mode if step and tokens[1] else None
+    kernel = _flash_kernel(q, k, pattern, documents is not None, dropout_key is not None, mode)
+    by_head, by_row = P(*tokens, tensor_axis()), P(tokens[0])
 
-    def on_shard(q: Array, k: Array, v: Array, documents: Any, mask: Any, key: Any) -> Array:
+    def on_whole_rows(q: Array, k: Array, v: Array, documents: Any, mask: Any, key: Any) -> Array:
         if kernel:
             return with_padding_last(kernel, q, k, v, documents, mask)
-        if key is not None and (axes := tuple(filter(None, (data, tensor)))):
-            key = jax.random.fold_in(key, jax.lax.axis_index(axes))
-        return xla_attention(
-            q, k, v, documents, mask, key, pattern=pattern, dropout_rate=dropout_rate
-        )
+        spans = spans_of(*q.shape[:2], pattern, documents, mask).keys_of_query
+        places = jnp.arange(q.shape[1])[None]
+        places = places if mask is None else jnp.where(mask, real_tokens_before(mask)[:, :-1], -1)
+        options = {"scale": pattern.scale, "dropout_rate": dropout_rate}
+        return checkpoint_name(xla_attention(q, k, v, spans, places, key, **options)[0], EXPENSIVE)
 
-    by_head = P(data, None, tensor)
-    attend = per_shard(on_shard, (by_head, by_head, by_head, P(data), P(data), P()), by_head)
+    def on_shard(q: Array, k: Array, v: Array, documents: Any, mask: Any, key: Any) -> Array:
+        if key is not None and (axes := axes_in(*by_head)):
+            key = jax.random.fold_in(key, jax.lax.axis_index(axes))
+        if mode == "ring":
+            options = mosaic_attention.Options.of(pattern) if kernel else None
+            return Ring(documents, mask, key, pattern, dropout_rate, options)(q, k, v)
+        if mode is None:
+            return on_whole_rows(q, k, v, documents, mask, key)
+        trade = functools.partial(jax.lax.all_to_all, axis_name=SEQUENCE, tiled=True)
+        traded = (trade(x, split_axis=2, concat_axis=1) for x in _even_heads(q, k, v, SEQUENCE))
+        output = on_whole_rows(*traded, documents, mask, key)  # type: ignore[call-arg]
+        return trade(output, split_axis=1, concat_axis=2)[:, :, : q.shape[2]]
+
+    attend = per_shard(on_shard, (by_head, by_head, by_head, by_row, by_row, P()), by_head)
     with jax.named_scope("attention"):
-        heads = _even_heads(q, k.astype(q.dtype), v.astype(q.dtype))
-        output = attend(*heads, documents, mask, dropout_key)[:, :, : q.shape[2]]
-        return constrain(output, [by_head] if tensor else [])
+        qkv = _even_heads(q, k.astype(q.dtype), v.astype(q.dtype), TENSOR, whole=P(*tokens))
+        if mode and (extra := -length % (axis_size(SEQUENCE) * (2 if mode == "ring" else 1))):
+            qkv = tuple(_extended(constrain(x, [by_head]), 1, length + extra) for x in qkv)
+            if documents is not None:
+                documents = jnp.pad(documents, ((0, 0), (0, extra)), mode="edge")
+            if mask is None and not causal:
+                mask = jnp.ones((len(q), length), bool)
+            mask = None if mask is None else _extended(mask, 1, length + extra)
+        output = attend(*qkv, documents, mask, dropout_key)[:, :length, :heads]
+        return constrain(output, [by_head] if mode or tensor_axis() else [])
 
 
 def _flash_kernel(
-    q: Array, k: Array, pattern: Pattern, packed: bool, dropout: bool
+    q: Array, k: Array, pattern: Pattern, packed: bool, dropout: bool, sequence_mode: str | None
 ) -> Kernel | None:
     obstacle = functools.partial(mosaic_attention.obstacle, q, k, pattern, dropout)
     if backends.use_kernel("attention", obstacle):
         return functools.partial(mosaic_attention.mosaic_attention, pattern=pattern)
-    obstacle = functools.partial(cudnn_attention.obstacle, q, pattern, packed, dropout)
-    if backends.use_kernel("attention", obstacle, "cudnn"):
+
+    def cudnn_obstacle(capability: tuple[int, ...]) -> str | None:
+        if sequence_mode == "ring":
+            return (
+                'cuDNN cannot mask the blocks of a ring, but runs with sequence_mode="all_to_all"'
+            )
+        return cudnn_attention.obstacle(q, pattern, packed, dropout, capability)
+
+    if backends.use_kernel("attention", cudnn_obstacle, "cudnn"):
         return functools.partial(cudnn_attention.cudnn_attention, pattern=pattern)
     return None
 
 
-def _even_heads(q: Array, k: Array, v: Array) -> tuple[Array, ...]:
-    """Repeats key heads and appends empty heads until each tensor rank has whole groups."""
-    ranks, group = axis_size(TENSOR), q.shape[2] // k.shape[2]
+def _even_heads(
+    q: Array, k: Array, v: Array, axis: str, whole: P | None = None
+) -> tuple[Array, ...]:
+    """Repeats key heads and appends empty heads until each rank of `axis` has whole groups.
+
+    Args:
+        whole: How to gather the key heads before they are repeated, unless they are local.
+    """
+    ranks, group = axis_size(axis), q.shape[2] // k.shape[2]
     per_rank = -(-q.shape[2] // ranks)
     local_group = math.gcd(group, per_rank)
     if local_group < group:
-        whole = P(batch_axis(len(q)))
-        k, v = (constrain(x, [whole]) for x in (k, v))
+        k, v = (constrain(x, [] if whole is None else [whole]) for x in (k, v))
         k, v = (jnp.repeat(x, group // local_group, axis=2) for x in (k, v))
-    targets = (per_rank * ranks, *[per_rank * ranks // local_group] * 2)
-    return tuple(
-        jnp.pad(x, [(0, 0), (0, 0), (0, heads - x.shape[2]), (0, 0)]) if heads > x.shape[2] else x
-        for x, heads in zip((q, k, v), targets, strict=True)
-    )
+    heads = per_rank * ranks
+    return _extended(q, 2, heads), *(_extended(x, 2, heads // local_group) for x in (k, v))
+
+
+def _extended(x: Array, axis: int, size: int) -> Array:
+    padding = [(0, size - length if dim == axis else 0) for dim, length in enumerate(x.shape)]
+    return jnp.pad(x, padding) if size > x.shape[axis] else x
 
 
 def _check_shapes(q: Array, k: Array, v: Array, **per_token: Array | None) -> None:

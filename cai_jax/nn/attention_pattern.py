@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from cai_jax.jax_private import Heads
+from pallas_kernels.flash_attention import Mask, Spans, make_mask
 
 type Documents = Int[Array, "batch length"]  # 0, 1, 2, ... along each row
 type Lengths = Int[Array, " batch"]
@@ -32,6 +33,41 @@ def number_documents(segment_ids: Int[Array, "batch length"]) -> Documents:
     return begins_document(segment_ids).cumsum(1, dtype=jnp.int32)
 
 
+def real_tokens_before(mask: Bool[Array, "batch length"]) -> Int[Array, "batch length_and_one"]:
+    """Each position, and the row's end. For a real token, this count is its place."""
+    return jnp.pad(mask.cumsum(1, dtype=jnp.int32), ((0, 0), (1, 0)))
+
+
+def spans_of(
+    batch: int,
+    length: int,
+    pattern: Pattern,
+    documents: Documents | None,
+    mask: Bool[Array, "batch length"] | None,
+) -> Mask:
+    """The places that each position meets. Padding meets none."""
+    window = pattern.window if mask is None else None
+    whole = make_mask(batch, length, causal=pattern.causal, window=window, documents=documents)
+    if mask is None:
+        return whole
+    before, reach = real_tokens_before(mask), pattern.window or length
+
+    def by_place(spans: Spans) -> Spans:
+        start, stop = (jnp.take_along_axis(before, bound, 1) for bound in spans)
+        start = jnp.maximum(start, before[:, :-1] - reach + 1)
+        return Spans(start, jnp.where(mask, jnp.minimum(stop, before[:, :-1] + reach), 0))
+
+    return Mask(*map(by_place, whole))
+
+
+def padding_last(mask: Bool[Array, "batch length"]) -> tuple[Array, Array]:
+    """The order that puts each row's real tokens first, and its inverse."""
+    before = mask.cumsum(1)
+    destination = jnp.where(mask, before, before[:, -1:] + (~mask).cumsum(1)) - 1
+    rows, positions = jnp.indices(mask.shape, sparse=True)
+    return jnp.zeros_like(destination).at[rows, destination].set(positions), destination
+
+
 def with_padding_last(
     kernel: Kernel,
     q: Heads,
@@ -43,22 +79,19 @@ def with_padding_last(
     """Runs `kernel` with each row's real tokens moved to the front, and moves them back."""
     if mask is None:
         return kernel(q, k, v, documents, None)
-    lengths = mask.sum(1, dtype=jnp.int32)
-    destination = jnp.where(mask, mask.cumsum(1), lengths[:, None] + (~mask).cumsum(1)) - 1
-    rows, positions = jnp.indices(mask.shape, sparse=True)
-    source = jnp.zeros_like(destination).at[rows, destination].set(positions)
-    q, k, v = (_permute(x, source, destination) for x in (q, k, v))
+    lengths, (source, destination) = mask.sum(1, dtype=jnp.int32), padding_last(mask)
+    q, k, v = (permute(x, source, destination) for x in (q, k, v))
     if documents is not None:
-        documents = number_documents(documents[rows, source])
-    return _permute(kernel(q, k, v, documents, lengths), destination, source)
+        documents = number_documents(jnp.take_along_axis(documents, source, 1))
+    return permute(kernel(q, k, v, documents, lengths), destination, source)
 
 
 @jax.custom_vjp
-def _permute(x: Heads, source: Array, inverse: Array) -> Heads:
+def permute(x: Heads, source: Array, inverse: Array) -> Heads:
     return jax.vmap(lambda row, index: row[index])(x, source)
 
 
-_permute.defvjp(  # a gather by the inverse, where autodiff would scatter
-    lambda x, source, inverse: (_permute(x, source, inverse), (inverse, source)),
-    lambda indices, gradient: (_permute(gradient, *indices), None, None),
+permute.defvjp(  # a gather by the inverse, where autodiff would scatter
+    lambda x, source, inverse: (permute(x, source, inverse), (inverse, source)),
+    lambda indices, gradient: (permute(gradient, *indices), None, None),
 )

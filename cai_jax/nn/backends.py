@@ -23,11 +23,11 @@ def use_kernel(
     if (step := current_step()) is None:
         return False
     asked = getattr(step.strategy.kernels, operation)
-    if asked not in ("auto", backend):
+    if asked not in ("auto", "flash", backend):
         return False
     reason = obstacle(hardware.compute_capability(step.mesh.devices.flat[0]))
-    if reason and asked != "auto":
-        raise UsageError(f'{operation}="{backend}" cannot run: {reason}. Use "auto" or "xla".')
+    if reason and (asked == backend or (asked, backend) == ("flash", "cudnn")):  # its last resort
+        raise UsageError(f'{operation}="{asked}" cannot run: {reason}. Use "auto" or "xla".')
     return reason is None
 
 

@@ -14,8 +14,14 @@ from jaxtyping import Array, Float, Int
 from cai_jax.errors import UsageError
 from cai_jax.loss import Loss
 from cai_jax.nn import backends
-from cai_jax.sharding.activations import split_sequence
-from cai_jax.sharding.context import axis_size, batch_axis, current_step, per_shard, tensor_axis
+from cai_jax.sharding.activations import (
+    axes_in,
+    gather_tokens,
+    padded_evenly,
+    scatter_tokens,
+    token_spec,
+)
+from cai_jax.sharding.context import axis_size, current_step, per_shard, tensor_axis
 from cai_jax.sharding.mesh import TENSOR
 from pallas_kernels import exponentials
 
@@ -89,8 +95,7 @@ def _total(objective: _Objective, *arrays: Array) -> Float[Array, ""]:
 def _total_and_gradients(
     objective: _Objective, hidden: Array, table: Array, labels: Array
 ) -> tuple[Array, Any]:
-    data, tensor, vocab = batch_axis(len(hidden)), tensor_axis(), len(table)
-    hidden_spec = split_sequence(hidden)
+    tensor, vocab, tokens = tensor_axis(), len(table), P(*token_spec(hidden)[:-1])
 
     def obstacle(capability: tuple[int, ...]) -> str | None:
         reason = exponentials.unsupported(hidden.shape[-1], hidden.dtype)
@@ -100,15 +105,17 @@ def _total_and_gradients(
         _on_shard,
         objective=objective,
         tensor=tensor,
-        split_positions=TENSOR in hidden_spec,
         use_kernel=backends.use_kernel("cross_entropy", obstacle),
     )
     table = jnp.pad(table, ((0, -vocab % axis_size(TENSOR)), (0, 0)))
-    # Sums over the data axis are left to the compiler, which can scatter or postpone them.
-    totals, d_hidden, d_tables = per_shard(
-        on_shard, (hidden_spec, P(tensor), P(data)), (P(data), hidden_spec, P(data, tensor))
-    )(hidden, table, labels)
-    return totals.sum(), (d_hidden, d_tables[:, :vocab])
+    states = padded_evenly(gather_tokens(hidden), tokens)
+    # Sums over the mesh are left to the compiler, which can scatter or postpone them.
+    shards = axes_in(*tokens) or None
+    totals, d_states, d_tables = per_shard(
+        on_shard, (tokens, P(tensor), tokens), (P(shards), P(tensor, *tokens), P(shards, tensor))
+    )(states, table, padded_evenly(labels, tokens, IGNORED_LABEL))
+    d_hidden = jax.lax.reduce_sum(d_states, (0,))[tuple(map(slice, hidden.shape))]
+    return totals.sum(), (scatter_tokens(d_hidden), d_tables[:, :vocab])
 
 
 def _scale_gradients(_: Any, gradients: Any, cotangent: Array) -> tuple[Array, Array, None]:
@@ -123,16 +130,13 @@ _total.defvjp(_total_and_gradients, _scale_gradients)
 def _on_shard(
     hidden: Float[Array, "*batch width"],
     table: Float[Array, "columns width"],
-    labels: Int[Array, "*labelled"],
+    labels: Int[Array, "*batch"],
     *,
     objective: _Objective,
     tensor: str | None,
-    split_positions: bool,
     use_kernel: bool,
-) -> tuple[Float[Array, "1"], Float[Array, "*batch width"], Float[Array, "1 columns width"]]:
+) -> tuple[Float[Array, "1"], Float[Array, "1 *batch width"], Float[Array, "1 columns width"]]:
     exponentiate = exponentials.exponentials if use_kernel else exponentials.reference
-    if split_positions:
-        hidden = jax.lax.all_gather(hidden, tensor, axis=1, tiled=True)
     vocab, columns = objective.vocab, len(table)
     first_id = jax.lax.axis_index(tensor) * columns if tensor else 0
     valid = jnp.clip(jnp.int32(vocab - first_id), 0, columns)
@@ -179,11 +183,7 @@ def _on_shard(
     )
     d_table = d_table if d_table_sums is None else d_table + d_table_sums.sum(0)
     d_hidden = d_hidden.reshape(-1, hidden.shape[-1])[: labels.size].reshape(hidden.shape)
-    if split_positions:
-        d_hidden = jax.lax.psum_scatter(d_hidden, tensor, scatter_dimension=1, tiled=True)
-    elif tensor:
-        d_hidden = jax.lax.psum(d_hidden, tensor)
-    return totals.sum()[None], d_hidden, d_table[None, :columns]
+    return totals.sum()[None], d_hidden[None], d_table[None, :columns]
 
 
 def _chunked(rows: Array, fill: int) -> Array:

@@ -16,8 +16,8 @@ from cai_jax.nn import backends, fp8, fp8_feed_forward
 from cai_jax.nn.activations import activate
 from cai_jax.nn.projections import is_plain
 from cai_jax.nn.remat import EXPENSIVE
-from cai_jax.sharding.activations import whole_rows
-from cai_jax.sharding.context import axis_size, current_step, per_shard, tensor_axis
+from cai_jax.sharding.activations import shard_shape, token_spec, uneven_obstacle
+from cai_jax.sharding.context import current_step, per_shard, tensor_axis
 from pallas_kernels import feed_forward as kernels
 from pallas_kernels import quantize
 from pallas_kernels.activations import Kind
@@ -63,7 +63,7 @@ _with_gradients_together.defvjp(
 
 
 def _obstacle(x: Rows, layers: Sequence[Any], capability: tuple[int, ...]) -> str | None:
-    if reason := backends.hopper_obstacle(capability):
+    if reason := backends.hopper_obstacle(capability) or uneven_obstacle(x):
         return reason
     if tensor_axis():
         return "it does not run under tensor parallelism"
@@ -73,7 +73,7 @@ def _obstacle(x: Rows, layers: Sequence[Any], capability: tuple[int, ...]) -> st
     shapes = [(x.shape[-1], inner)] * (len(layers) - 1) + [(inner, width)]
     if [layer.kernel.shape for layer in layers] != shapes:
         return "its layers must go from the input's width to one other, and back"
-    rows = math.prod(x.shape[:-1]) // math.prod(axis_size(a) for a in whole_rows(x) if a)
+    rows = math.prod(shard_shape(x, token_spec(x))[:-1])
     if all(fp8.scales_of(layer) is not None for layer in layers):
         has_bias = any(layer.bias is not None for layer in layers[:-1])
         return (
@@ -93,7 +93,7 @@ def _forward(kind: Kind, x: Rows, weights: list[Array], biases: list[Array | Non
     def on_shard(x: Rows, weights: list[Array], biases: list[Array | None]) -> list[Array]:
         return _like(x, kernels.forward(kind, _flat(x), weights, biases))
 
-    rows = whole_rows(x)
+    rows = token_spec(x)
     hidden, *inputs = per_shard(on_shard, (rows, P(), P()), rows)(x, weights[:-1], biases)
     inputs = [checkpoint_name(each, EXPENSIVE) for each in inputs]
     return hidden @ weights[-1], (x, weights, biases, inputs)
@@ -105,7 +105,7 @@ def _backward(kind: Kind, residuals: Any, dy: Rows) -> tuple[Any, ...]:
     def on_shard(dy: Rows, down: Array, inputs: list[Array]) -> list[Array]:
         return _like(dy, kernels.backward(kind, _flat(dy), down, list(map(_flat, inputs))))
 
-    rows = whole_rows(x)
+    rows = token_spec(x)
     hidden, *d_inputs = per_shard(on_shard, (rows, P(), rows), rows)(dy, down, inputs)
     dx, d_weights, d_biases = jax.vjp(kernels.projections, x, weights, biases)[1](d_inputs)
     [d_down] = jax.linear_transpose(lambda down: hidden @ down, down)(dy)

@@ -11,8 +11,8 @@ from jax import P
 from jaxtyping import Array, Float
 
 from cai_jax.nn import backends
-from cai_jax.sharding.activations import whole_rows
-from cai_jax.sharding.context import axis_size, per_shard, tensor_axis
+from cai_jax.sharding.activations import axes_in, shard_shape, token_spec, uneven_obstacle
+from cai_jax.sharding.context import per_shard, tensor_axis
 from pallas_kernels import quantize as kernel
 
 VALUES, GRADIENTS = jnp.float8_e4m3fn, jnp.float8_e5m2
@@ -35,7 +35,7 @@ def quantize(
 ) -> Quantized:
     """`x` as a matrix whose rows are its first `row_axes` axes."""
     x, scale = jax.lax.stop_gradient((x, scale))
-    spec = P() if is_weight else whole_rows(x)
+    spec = P() if is_weight else P(*token_spec(x)[:row_axes])
     if backends.use_kernel("quantize", functools.partial(obstacle, x, row_axes, spec)):
         return quantize_results(_itself, [x], [scale], dtype, row_axes, spec)[0]
     values = kernel.scaled(x, scale, dtype).astype(dtype)
@@ -51,9 +51,9 @@ def obstacle(x: Any, row_axes: int, spec: P, capability: tuple[int, ...]) -> str
     """Why `quantize_results` cannot take inputs like `x`, or None."""
     if tensor_axis():
         return "it does not run under tensor parallelism"
-    rows = math.prod(x.shape[:row_axes]) // math.prod(axis_size(axis) for axis in spec if axis)
+    rows = math.prod(shard_shape(x, spec)[:row_axes])
     reason = kernel.unsupported(rows, math.prod(x.shape[row_axes:]), x.dtype)
-    return backends.hopper_obstacle(capability) or reason
+    return backends.hopper_obstacle(capability) or (uneven_obstacle(x) if spec else None) or reason
 
 
 def quantize_results(
@@ -74,7 +74,8 @@ def quantize_results(
             for values, turned, largest in kernel.quantize(function, flat, scales, dtype)
         ]
 
-    results = per_shard(on_shard, (spec, P()), spec)(inputs, jnp.stack(scales))
+    out_specs = [(spec, spec, P(axes_in(*spec) or None))] * len(scales)
+    results = per_shard(on_shard, (spec, P()), out_specs)(inputs, jnp.stack(scales))
     return [
         Quantized(by_row, by_column, scale, _maximum(largest.max(), scale, dtype))
         for (by_row, by_column, largest), scale in zip(results, scales, strict=True)

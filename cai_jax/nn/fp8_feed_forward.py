@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from cai_jax.nn import fp8
 from cai_jax.nn.fp8_copies import GRADIENTS, VALUES, Quantized, quantize, quantize_results
-from cai_jax.sharding.activations import whole_rows
+from cai_jax.sharding.activations import token_spec
 from pallas_kernels import activations
 from pallas_kernels.activations import Kind
 from pallas_kernels.quantize import Function
@@ -54,4 +54,4 @@ def _quantized(
     function: Function, inputs: list[Array], scales: list[Array], dtype: Any
 ) -> list[Quantized]:
     like = inputs[0]
-    return quantize_results(function, inputs, scales, dtype, like.ndim - 1, whole_rows(like))
+    return quantize_results(function, inputs, scales, dtype, like.ndim - 1, token_spec(like))

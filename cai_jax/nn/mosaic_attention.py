@@ -1,18 +1,28 @@
 """Our own flash attention on one device, with its outputs named for recomputation."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from cai_jax.jax_private import Heads
-from cai_jax.nn.attention_pattern import Documents, Lengths, Pattern
+from cai_jax.nn.attention_pattern import Documents, Lengths, Pattern, spans_of
 from cai_jax.nn.backends import hopper_obstacle
 from cai_jax.nn.remat import EXPENSIVE
 from cai_jax.sharding.context import current_step
 from pallas_kernels import flash_attention as flash
+
+
+class Options(NamedTuple):
+    scale: float
+    tiles: flash.Tiles | None
+
+    @classmethod
+    def of(cls, pattern: Pattern) -> "Options":
+        tiles = step.strategy.kernels.attention_tiles if (step := current_step()) else None
+        return cls(pattern.scale, flash.TILES.get(tiles or ""))
 
 
 def obstacle(
@@ -38,15 +48,9 @@ def mosaic_attention(
     pattern: Pattern,
 ) -> Heads:
     batch, length = q.shape[:2]
-    mask = flash.make_mask(
-        batch, length, causal=pattern.causal, window=pattern.window, documents=documents
-    )
-    if lengths is not None:
-        ends = lengths[:, None]
-        stop = jnp.where(jnp.arange(length) < ends, ends, 0)  # padding meets nothing
-        mask = flash.Mask(*(side._replace(stop=jnp.minimum(side.stop, stop)) for side in mask))
-    tiles = step.strategy.kernels.attention_tiles if (step := current_step()) else None
-    return _attend(q, k, v, mask, pattern.scale, flash.TILES.get(tiles or ""))
+    is_real = None if lengths is None else jnp.arange(length) < lengths[:, None]
+    mask = spans_of(batch, length, pattern, documents, is_real)
+    return _attend(q, k, v, mask, *Options.of(pattern))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5))

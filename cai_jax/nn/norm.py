@@ -11,8 +11,8 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaxtyping import Array
 
 from cai_jax.nn import backends
-from cai_jax.sharding.activations import split_sequence
-from cai_jax.sharding.context import per_shard
+from cai_jax.sharding.activations import stream_spec, uneven_obstacle
+from cai_jax.sharding.context import per_shard, tensor_mode
 from pallas_kernels import norm
 from pallas_kernels.norm import Rows, Weight
 
@@ -37,7 +37,10 @@ class _Norm(nnx.Module):
         weights = self.scale[...], None if self.bias is None else self.bias[...]
 
         def obstacle(capability: tuple[int, ...]) -> str | None:
-            return backends.hopper_obstacle(capability) or norm.unsupported(x.shape, x.dtype)
+            if tensor_mode() != "1d":
+                return "a tensor grid splits the width"
+            reason = backends.hopper_obstacle(capability) or uneven_obstacle(x)
+            return reason or norm.unsupported(x.shape, x.dtype)
 
         if backends.use_kernel("norm", obstacle):
             return _kernel(self.epsilon, x, update, *weights)
@@ -66,7 +69,7 @@ class LayerNorm(_Norm):
 def _kernel(
     epsilon: float, x: Rows, update: Rows | None, scale: Weight, bias: Weight | None
 ) -> tuple[Rows, Rows]:
-    rows, forward = split_sequence(x), functools.partial(norm.forward, epsilon=epsilon)
+    rows, forward = stream_spec(x), functools.partial(norm.forward, epsilon=epsilon)
     stream, normed = per_shard(forward, (rows, rows, P(), P()), rows)(x, update, scale, bias)
     return x if update is None else stream, normed
 
@@ -88,8 +91,8 @@ def _backward(epsilon: float, residuals: Any, cotangents: Any) -> tuple[Array | 
         dx, *sums = norm.backward(*arrays, epsilon=epsilon)  # type: ignore[misc]
         return dx, jax.tree.map(lambda each: each[None, None], sums)
 
-    rows = split_sequence(stream)
-    backward = per_shard(on_shard, (rows, P(), P(), rows, rows), (rows, rows))
+    rows = stream_spec(stream)
+    backward = per_shard(on_shard, (rows, P(), P(), rows, rows), (rows, P(*rows[:2])))
     dx, sums = backward(stream, scale, bias, dy, dstream)
     dweights = jax.tree.map(lambda s, w: s.sum((0, 1)).astype(w.dtype), sums, [scale, bias])
     return dx, None if has_update is None else dx, *dweights

@@ -15,7 +15,7 @@ from jaxtyping import PyTree
 
 from cai_jax.errors import UsageError
 from cai_jax.nn.remat import remat_of_block, with_recomputation
-from cai_jax.sharding.activations import split_sequence
+from cai_jax.sharding.activations import stream_spec
 from cai_jax.sharding.context import current_step
 from cai_jax.strategy import Strategy
 from cai_jax.zero.gather import gather_deferred, release_weights
@@ -96,7 +96,7 @@ def _run_block(
     variables = jax.tree.map(lambda array: weights.get(id(array), array), variables)
     # Any other object could change between two blocks and still compare equal.
     can_share = all(isinstance(value, _IMMUTABLE) for *_, value in constants)
-    keeps_weights = strategy.zero < 3 and strategy.offload != "all"
+    keeps_weights = strategy.keeps_weights and strategy.offload != "all"
     description = _Call(remat, strategy.zero, keeps_weights, graphdef, structure, constants)
     name = BLOCK if remat else PIPELINED_BLOCK
     run = _shared_trace(name) if can_share else _own_trace(name, description)
@@ -175,8 +175,6 @@ def _identities(tree: PyTree) -> dict[Any, int]:
 def _between_blocks(x: PyTree) -> PyTree:
     def constrain(leaf: Any) -> Any:
         is_activation = isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jnp.floating)
-        return (
-            jax.lax.with_sharding_constraint(leaf, split_sequence(leaf)) if is_activation else leaf
-        )
+        return jax.lax.with_sharding_constraint(leaf, stream_spec(leaf)) if is_activation else leaf
 
     return jax.tree.map(constrain, x)

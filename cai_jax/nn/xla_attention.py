@@ -2,12 +2,10 @@
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
-from jaxtyping import Array, Bool, Int, Key
+from jaxtyping import Array, Float32, Int, Key
 
 from cai_jax.jax_private import Heads
-from cai_jax.nn.attention_pattern import Pattern
-from cai_jax.nn.remat import EXPENSIVE
+from pallas_kernels.flash_attention import Spans
 
 _QUERIES_AT_ONCE = 512
 
@@ -16,50 +14,49 @@ def xla_attention(
     q: Heads,
     k: Heads,
     v: Heads,
-    documents: Int[Array, "batch length"] | None,
-    mask: Bool[Array, "batch length"] | None,
+    spans: Spans,
+    places: Int[Array, "#batch keys"],
     dropout_key: Key[Array, ""] | None,
     *,
-    pattern: Pattern,
+    scale: float,
     dropout_rate: float,
-) -> Heads:
+) -> tuple[Heads, Float32[Array, "batch heads length"]]:
+    """Each query sees the keys whose `places` lie in its span.
+
+    Returns:
+        The output and the log-sum-exp, which are 0 and -inf for a query that sees nothing.
+    """
     batch, length, heads, head_dim = q.shape
     grouped = q.reshape(batch, length, k.shape[2], -1, head_dim)
 
-    def attend(queries: Array, positions: Int[Array, " queries"]) -> Array:
-        visible = jnp.ones((1, 1, length), bool)
-        if pattern.causal:
-            visible &= positions[:, None] >= jnp.arange(length)
-        if pattern.window is not None:
-            places = jnp.arange(length)[None] if mask is None else mask.cumsum(1)
-            visible &= jnp.abs(places[:, positions, None] - places[:, None]) < pattern.window
-        if documents is not None:
-            visible &= documents[:, positions, None] == documents[:, None]
-        if mask is not None:
-            visible &= mask[:, None]
+    def attend(queries: Array, start: Array, stop: Array, number: Array | int) -> tuple[Array, ...]:
+        visible = (start[..., None] <= places[:, None]) & (places[:, None] < stop[..., None])
         scores = jnp.einsum("bqhgd,bkhd->bhgqk", queries, k, preferred_element_type=jnp.float32)
-        scores = jnp.where(
-            visible[:, None, None], scores * pattern.scale, jnp.finfo(jnp.float32).min
-        )
+        scores = jnp.where(visible[:, None, None], scores * scale, jnp.finfo(jnp.float32).min)
         weights = jax.nn.softmax(scores)
         if dropout_key is not None:
-            key = jax.random.fold_in(dropout_key, positions[0])
+            key = jax.random.fold_in(dropout_key, number)
             weights *= jax.random.bernoulli(key, 1 - dropout_rate, weights.shape) / (
                 1 - dropout_rate
             )
-        return jnp.einsum("bhgqk,bkhd->bqhgd", weights.astype(v.dtype), v)
+        output = jnp.einsum("bhgqk,bkhd->bqhgd", weights.astype(v.dtype), v)
+        return output, jnp.moveaxis(jax.nn.logsumexp(scores, -1), -1, 1)
 
-    if length <= _QUERIES_AT_ONCE:
-        output = attend(grouped, jnp.arange(length))
+    count = -(-length // _QUERIES_AT_ONCE)
+    size = -(-length // count)
+
+    def sliced(x: Array) -> Array:
+        x = jnp.pad(x, [(0, 0), (0, count * size - length)] + [(0, 0)] * (x.ndim - 2))
+        return x.reshape(len(x), count, size, *x.shape[2:]).swapaxes(0, 1)
+
+    if count == 1:
+        output, lse = attend(grouped, *spans, 0)
     else:
-        count = -(-length // _QUERIES_AT_ONCE)
-        size = -(-length // count)
-        padded = jnp.pad(grouped, [(0, 0), (0, count * size - length), (0, 0), (0, 0), (0, 0)])
-        slices = padded.reshape(batch, count, size, *grouped.shape[2:]).swapaxes(0, 1)
-        positions = jnp.arange(count * size).reshape(count, size)
         attend_again_later = jax.checkpoint(attend, prevent_cse=False)
-        output = jax.lax.map(lambda xs: attend_again_later(*xs), (slices, positions)).swapaxes(0, 1)
+        slices = *map(sliced, (grouped, *spans)), jnp.arange(count)
+        results = jax.lax.map(lambda each: attend_again_later(*each), slices)
+        output, lse = (each.swapaxes(0, 1) for each in results)
+    sees_any = (spans.start < spans.stop)[..., None]
     output = output.reshape(batch, -1, heads, head_dim)[:, :length]
-    if mask is not None:
-        output = jnp.where(mask[:, :, None, None], output, 0)
-    return checkpoint_name(output, EXPENSIVE)
+    lse = jnp.where(sees_any, lse.reshape(batch, -1, heads)[:, :length], -jnp.inf)
+    return jnp.where(sees_any[..., None], output, 0), lse.mT

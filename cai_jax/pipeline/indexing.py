@@ -1,8 +1,8 @@
 """Gathers, scatters and callbacks in forms that the compiler can partition on a stage.
 
 Inside a manual axis, XLA aborts the process on a gather or scatter that is split over two other
-axes. With the data axis manual too, only the tensor axis is left to it. A callback needs all axes
-to be manual.
+axes. With the axes that split tokens manual too, only the tensor axis is left to it. A callback
+needs all axes to be manual.
 """
 
 import functools
@@ -13,8 +13,8 @@ from jax import P
 from jax.extend import core
 
 from cai_jax.dataflow import bind, constants, read, whole
-from cai_jax.sharding.context import axis_size, per_shard
-from cai_jax.sharding.mesh import DATA, TENSOR
+from cai_jax.sharding.context import active_axes, axes_that_divide, per_shard
+from cai_jax.sharding.mesh import BATCH_AXES, DATA_AXES, DEPTH, SEQUENCE, TENSOR
 
 # On whole arrays, the compiler has nothing to partition. `lu` lowers to gathers and scatters.
 _RUN_WHOLE = ("pure_callback", "lu")
@@ -34,7 +34,7 @@ def bind_on_stage(eqn: core.JaxprEqn, *arguments: Any) -> list[Any]:
 
 def _indexes_on_two_axes(eqn: core.JaxprEqn) -> bool:
     indexes = eqn.primitive.name.startswith(("gather", "scatter"))
-    return indexes and min(axis_size(DATA), axis_size(TENSOR)) > 1
+    return indexes and len(active_axes(*BATCH_AXES, SEQUENCE, TENSOR)) > 1
 
 
 def _needs_rewriting(eqn: core.JaxprEqn) -> bool:
@@ -58,17 +58,19 @@ def _by_data_shard(eqn: core.JaxprEqn, operand: Any, indices: Any, *updates: Any
     """Splits the indices' first axis where that is exact, and otherwise nothing."""
     window_dims, _, _, operand_batch, indices_batch = eqn.params["dimension_numbers"]
     batched = dict(zip(indices_batch, operand_batch, strict=True)).get(0)
-    divides = indices.ndim > 1 and len(indices) % axis_size(DATA) == 0
-    splits = divides and (batched is not None or not updates)
+    choices = (*BATCH_AXES, SEQUENCE), BATCH_AXES, (*DATA_AXES, DEPTH)
+    axes = None
+    if indices.ndim > 1 and (batched is not None or not updates):
+        axes = next(filter(None, (axes_that_divide(len(indices), *each) for each in choices)), None)
 
     def along(dim: int | None) -> P:
-        return P(*[None] * dim, DATA) if splits and dim is not None else P()
+        return P(*[None] * dim, axes) if axes and dim is not None else P()
 
     rows = along(min(set(range(len(window_dims) + 1)) - set(window_dims)))
     return jax.shard_map(
         functools.partial(eqn.primitive.bind, **eqn.params),
         in_specs=(along(batched), along(0), *[rows] * len(updates)),
         out_specs=along(batched) if updates else rows,
-        axis_names={DATA},
+        axis_names=set(active_axes(*BATCH_AXES, SEQUENCE)),
         check_vma=False,
     )(operand, indices, *updates)

@@ -57,6 +57,7 @@ def split_passes(
     shapes: Inputs[list[Any]],
     delays_weights: bool,
     unreduced_rows: int | None,
+    replicas: Sequence[tuple[str, ...]],
 ) -> Passes:
     """Traces `function` once, so that the passes agree on what lies between them.
 
@@ -64,11 +65,12 @@ def split_passes(
         function: Runs both passes. Without cotangents, all of it belongs to the forward pass.
         delays_weights: Whether the gradients of matrices get a pass of their own.
         unreduced_rows: A microbatch's rows, if each data shard is to keep its own gradient sums.
+        replicas: For each weight gradient, the mesh axes that it is a sum over.
     """
     program, returned = jax.make_jaxpr(function, return_shape=True)(shapes)
     program = inlined(program, is_any_call)
     if unreduced_rows:
-        program = with_partial_sums(program, len(returned.weight_gradients), unreduced_rows)
+        program = with_partial_sums(program, replicas, unreduced_rows)
     inputs = like(shapes, program.invars)
     outputs, flow = like(returned, program.outvars), Dataflow(program)
     gradients = dict(enumerate(outputs.weight_gradients))

@@ -28,7 +28,7 @@ from cai_jax.pipeline.stacking import on_stages
 from cai_jax.pipeline.worker import Memory, Setup, Worker
 from cai_jax.sharding.batch import count_rows
 from cai_jax.sharding.context import axis_size
-from cai_jax.sharding.mesh import DATA, PIPELINE
+from cai_jax.sharding.mesh import PIPELINE, REPLICA_AXES
 from cai_jax.sharding.reshard import constrain
 from cai_jax.strategy import Strategy
 from cai_jax.zero.placement import Placement
@@ -160,9 +160,9 @@ class Pipeline:
         schedule, pieces = plan.schedule, classify(cut)
         dealt = deal([piece.cost for piece in pieces], schedule.stages * schedule.chunks)
         segments = make_segments(cut, pieces, dealt, strategy)
-        reduces_once = strategy.zero < 2 or axis_size(DATA) == 1
+        reduces_once = strategy.zero < 2 or axis_size(*REPLICA_AXES) == 1
         rows = self._rows if reduces_once else None
-        setup = Setup(schedule, Registers(segments), strategy.zero, rows)
+        setup = Setup(schedule, Registers(segments), strategy, rows)
         return setup, [
             Worker(index, segment, setup, figures * (segment is segments[-1]), index in plan.masked)
             for index, segment in enumerate(segments)
@@ -174,7 +174,7 @@ def _deal(worker: Worker, given: Values) -> tuple[list[Array], list[Array]]:
     for column in segment.weights:
         placement = segment.cut.weights[column[0]].placement
         stack = worker.shelves.deal(read(given, column), placement)
-        is_gathered = worker.setup.zero < 3
+        is_gathered = worker.setup.strategy.zero < 3
         weights.append(constrain(stack, [on_stages(placement.compute_spec)] * is_gathered))
     places = [segment.cut.updates[column[0]].placement for column in segment.state]
     return weights, [*map(worker.shelves.deal, (read(given, c) for c in segment.state), places)]

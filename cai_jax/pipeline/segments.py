@@ -78,7 +78,7 @@ class Segment:
         inputs: Mapping[Column, Any],
         outputs: Sequence[Column],
         member: Any,
-        zero: int,
+        keeps_weights: bool,
         paces_gathers: bool,
     ) -> list[Any]:
         """The values of `outputs` in the part `parts[member]`."""
@@ -92,7 +92,7 @@ class Segment:
             run: Any = functools.partial(
                 layer.pieces[0].function, *(_constant(each, member) for each in constants)
             )
-            run = with_recomputation(run, layer.remat, zero < 3) if layer.remat else run
+            run = with_recomputation(run, layer.remat, keeps_weights) if layer.remat else run
             results = run(*(values[_key(column)] for column in layer.inputs))
             values |= zip(map(_key, layer.outputs), results, strict=True)
         return [values[_key(column)] for column in outputs]

@@ -20,7 +20,9 @@ from cai_jax.pipeline.schedule import BACKWARD, FORWARD, WEIGHTS, Schedule
 from cai_jax.pipeline.scopes import segment_scope
 from cai_jax.pipeline.segments import Column, Segment
 from cai_jax.pipeline.stacking import Shelves
-from cai_jax.sharding.mesh import DATA
+from cai_jax.sharding.context import active_axes
+from cai_jax.sharding.mesh import REPLICA_AXES
+from cai_jax.strategy import Strategy
 
 type Feed = Callable[[Sequence[core.Var], Int[Array, ""]], Values]  # a microbatch's own values
 
@@ -47,7 +49,7 @@ class Setup(NamedTuple):
 
     schedule: Schedule
     registers: Registers
-    zero: int
+    strategy: Strategy
     unreduced_rows: int | None  # a microbatch's, if gradients are reduced only after the last
 
 
@@ -78,7 +80,13 @@ class Worker:
         columns = segment.weights, segment.state + segment.arguments, self._received_gradients
         shapes = Inputs(*([shape_of(column[0]) for column in each] for each in columns))
         shapes.values.append(jax.ShapeDtypeStruct((), jnp.int32))
-        self.passes = split_passes(self._both_passes, shapes, delays_weights, setup.unreduced_rows)
+        placements = (cut.weights[column[0]].placement for column in self.trained)
+        self._replicas = [
+            tuple(axis for axis in active_axes(*REPLICA_AXES) if placement.dim_of(axis) is None)
+            for placement in placements
+        ]
+        rows = setup.unreduced_rows
+        self.passes = split_passes(self._both_passes, shapes, delays_weights, rows, self._replicas)
         last = WEIGHTS if self.passes.gradients[2] else BACKWARD
         self._slots = [
             timetable.slots(schedule, segment.parts, kind, last) for kind in (FORWARD, BACKWARD)
@@ -87,12 +95,12 @@ class Worker:
     def gradient_specs(self) -> list[P]:
         """Of the sums on a stage. One with a dimension more than its weight holds addends."""
         specs = []
-        for column, var in zip(self.trained, self.passes.outputs.weight_gradients, strict=True):
+        gradients, zero = self.passes.outputs.weight_gradients, self.setup.strategy.zero
+        for column, var, replicas in zip(self.trained, gradients, self._replicas, strict=True):
             placement = self.segment.cut.weights[column[0]].placement
-            spec = placement.stage_spec if self.setup.zero >= 2 else placement.compute_spec
-            specs.append(
-                P(DATA, *spec) if len(shape_of(var).shape) > len(placement.shape) else spec
-            )
+            spec = placement.stage_spec if zero >= 2 else placement.compute_spec
+            has_addends = len(shape_of(var).shape) > len(placement.shape)
+            specs.append(P(replicas or None, *spec) if has_addends else spec)
         return specs
 
     def empty_memory(self, weights: list[Array], state: list[Array]) -> Memory:
@@ -192,11 +200,13 @@ class Worker:
         targets = self._received_gradients + self._figures[: bool(varied)]
         outputs = self._figures + self._new_state + self._sent
         # A barrier between blocks would tie the weights' gradients to the backward pass.
-        paces = self.setup.zero >= 2 and WEIGHTS not in self.setup.schedule.kinds
+        keeps_weights = self.setup.strategy.keeps_weights
+        paces = self.setup.strategy.zero >= 2 or not keeps_weights
+        paces &= WEIGHTS not in self.setup.schedule.kinds
 
         def compute(*changed: Any) -> tuple[list[Any], list[Any]]:
             current = given | dict(zip(varied, changed, strict=True))
-            results = segment.compute(current, targets + outputs, member, self.setup.zero, paces)
+            results = segment.compute(current, targets + outputs, member, keeps_weights, paces)
             return results[: len(targets)], results[len(targets) :]
 
         losses, pull_back, results = jax.vjp(compute, *map(given.get, varied), has_aux=True)

@@ -9,7 +9,17 @@ from jax.sharding import Mesh
 from jaxtyping import PyTree
 
 from cai_jax.errors import UsageError
-from cai_jax.sharding.mesh import DATA, standard_mesh
+from cai_jax.sharding.mesh import (
+    BATCH_AXES,
+    DATA,
+    DATA_AXES,
+    DEPTH,
+    EXPERT,
+    ROW,
+    extent,
+    splitting,
+    standard_mesh,
+)
 
 
 def shard_batch(local: PyTree, mesh: Mesh) -> PyTree:
@@ -46,11 +56,13 @@ def count_rows(batch: PyTree) -> int:
 
 def abstract_batch(batch: PyTree, mesh: Mesh, microbatches: int = 1) -> PyTree:
     """The batch's shapes, types and shardings, once it is known to divide evenly."""
-    rows, shards = count_rows(batch), mesh.shape[DATA]
-    if rows % (shards * microbatches):
+    rows, parts = count_rows(batch), extent(mesh, BATCH_AXES) * microbatches
+    if rows % parts:
+        others = {f"{EXPERT}=": (EXPERT,), "the tensor grid's ": (DEPTH, ROW)}
+        named = [f" x {k}{extent(mesh, v)}" for k, v in others.items() if splitting(mesh, v)]
         raise UsageError(
-            f"A batch of {rows} rows does not divide over data={shards} x microbatches="
-            f"{microbatches}; use a multiple of {shards * microbatches}, padding with zero weights."
+            f"A batch of {rows} rows does not divide over data={mesh.shape[DATA]}{''.join(named)} "
+            f"x microbatches={microbatches}; use a multiple of {parts}, padding with zero weights."
         )
     return jax.tree.map(
         lambda leaf: jax.ShapeDtypeStruct(
@@ -67,7 +79,8 @@ def cut_microbatches(batch: PyTree, mesh: Mesh, count: int) -> PyTree:
         if not leaf.ndim:
             return jax.lax.broadcast(leaf, (count,))
         slices = leaf.reshape(count, len(leaf) // count, *leaf.shape[1:])
-        return jax.lax.with_sharding_constraint(slices, NamedSharding(mesh, P(None, DATA)))
+        rows = NamedSharding(mesh, P(None, splitting(mesh, DATA_AXES)))
+        return jax.lax.with_sharding_constraint(slices, rows)
 
     return jax.tree.map(cut, batch)
 
@@ -79,7 +92,7 @@ def _is_numeric(leaf: Any) -> bool:
 
 
 def _sharding(leaf: Any, mesh: Mesh) -> NamedSharding:
-    return NamedSharding(mesh, P(DATA) if np.ndim(leaf) else P())
+    return NamedSharding(mesh, P((DATA, *splitting(mesh, [EXPERT]))) if np.ndim(leaf) else P())
 
 
 def _shardings(abstract: PyTree) -> PyTree:

@@ -10,7 +10,7 @@ from jax import P
 from jax.extend import core
 from jax.sharding import Mesh
 
-from cai_jax.sharding.mesh import DATA, TENSOR
+from cai_jax.sharding.mesh import ROW, TENSOR, extent, splitting
 from cai_jax.strategy import Strategy
 
 # Part of JAX's cache keys, so a jitted layer is traced anew for another mesh or strategy.
@@ -21,7 +21,7 @@ _CURRENT = jax.make_user_context(None)
 class StepContext:
     mesh: Mesh
     strategy: Strategy
-    last_results: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False)
+    shared_results: dict[Any, Any] = dataclasses.field(default_factory=dict, compare=False)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -29,7 +29,7 @@ class StepContext:
             try:
                 yield
             finally:
-                self.last_results.clear()  # it holds tracers
+                self.shared_results.clear()  # it holds tracers
 
 
 def current_step() -> StepContext | None:
@@ -38,30 +38,38 @@ def current_step() -> StepContext | None:
 
 
 def once_per_array[T](purpose: str, x: jax.Array, function: Callable[[jax.Array], T]) -> T:
-    """`function(x)`, shared by consecutive calls on the same array, which XLA would not merge."""
-    step, trace = current_step(), core.get_opaque_trace_state()
-    results = step.last_results if step else {}
-    if purpose not in results or results[purpose][0] is not x or results[purpose][1] != trace:
-        results[purpose] = x, trace, function(x)
-    return results[purpose][2]
+    """`function(x)`, shared by the calls on the same array, which XLA would not merge."""
+    step, trace, key = current_step(), core.get_opaque_trace_state(), (purpose, id(x))
+    results = step.shared_results if step else {}
+    if key not in results or results[key][1] != trace:
+        results[key] = x, trace, function(x)  # holding `x` keeps its id its own
+    return results[key][2]
 
 
-def axis_size(axis: str) -> int:
+def axis_size(*axes: str) -> int:
+    """Of all of them together."""
     step = current_step()
-    return step.mesh.shape[axis] if step else 1
+    return extent(step.mesh, axes) if step else 1
 
 
-def axis_if_it_divides(axis: str, length: int) -> str | None:
-    """For a partition spec: `axis`, if it cuts `length` into several equal parts."""
-    return axis if axis_size(axis) > 1 and length % axis_size(axis) == 0 else None
+def active_axes(*axes: str) -> tuple[str, ...]:
+    """Those that have several devices."""
+    step = current_step()
+    return splitting(step.mesh, axes) if step else ()
+
+
+def axes_that_divide(length: int, *axes: str) -> tuple[str, ...] | None:
+    """For a partition spec: `axes`, if together they cut `length` into several equal parts."""
+    return (active_axes(*axes) or None) if length % axis_size(*axes) == 0 else None
 
 
 def tensor_axis() -> str | None:
     return TENSOR if axis_size(TENSOR) > 1 else None
 
 
-def batch_axis(rows: int) -> str | None:
-    return axis_if_it_divides(DATA, rows)
+def tensor_mode() -> str:
+    step = current_step()
+    return step.strategy.tensor_mode if step and axis_size(ROW) > 1 else "1d"
 
 
 def per_shard(function: Callable[..., Any], in_specs: tuple[P, ...], out_specs: Any) -> Any:

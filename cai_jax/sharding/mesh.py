@@ -2,17 +2,25 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh
 
 from cai_jax.errors import UsageError
+from cai_jax.strategy import Strategy
 
-PIPELINE, DATA, TENSOR = "pipeline", "data", "tensor"
+PIPELINE, DATA, EXPERT, SEQUENCE, TENSOR = "pipeline", "data", "expert", "sequence", "tensor"
 # The more an axis communicates, the later it comes, so that it spans neighbouring devices.
-AXES = (PIPELINE, DATA, "expert", "sequence", TENSOR)
+AXES = (PIPELINE, DATA, EXPERT, SEQUENCE, TENSOR)
+# Within a step, the other tensor modes fold that axis into a grid, whose columns keep its name.
+DEPTH, ROW = "tensor_depth", "tensor_row"
+_GRID_AXES = (*AXES[:-1], DEPTH, ROW, TENSOR)
+
+DATA_AXES = (DATA, EXPERT)  # each of their devices brings its own rows
+BATCH_AXES = (*DATA_AXES, DEPTH, ROW)
+REPLICA_AXES = (*DATA_AXES, SEQUENCE)  # they share the dense weights, which ZeRO splits over them
 
 
 def make_mesh(
@@ -55,16 +63,42 @@ def standard_mesh(mesh: Mesh) -> Mesh:
     """A user's mesh with all of our axes, in our order, and left to the compiler (Auto)."""
     if not isinstance(mesh, Mesh):
         raise UsageError(f"Expected a mesh from cai.make_mesh(), not a {type(mesh).__name__}.")
-    for axis, size in mesh.shape.items():
+    if mesh.axis_names == _GRID_AXES:
+        return _auto_mesh(mesh.devices.reshape(*mesh.devices.shape[: len(AXES) - 1], -1))
+    for axis in mesh.shape:
         if axis not in AXES:
             raise UsageError(f"The mesh has an axis {axis!r}; name it one of {', '.join(AXES)}.")
-        if size > 1 and axis not in (PIPELINE, DATA, TENSOR):
-            raise UsageError(
-                f"{axis}={size} is not implemented; give those devices to `data` or `tensor`."
-            )
     ordered = mesh.devices.transpose([mesh.axis_names.index(a) for a in AXES if a in mesh.shape])
     return _auto_mesh(ordered.reshape([mesh.shape.get(axis, 1) for axis in AXES]))
 
 
-def _auto_mesh(devices: np.ndarray) -> Mesh:
-    return Mesh(devices, AXES, axis_types=(AxisType.Auto,) * len(AXES))
+def step_mesh(mesh: Mesh, strategy: Strategy) -> Mesh:
+    """The standard mesh, with its tensor axis as the strategy's grid."""
+    mesh, mode, depth = standard_mesh(mesh), strategy.tensor_mode, strategy.tensor_depth
+    if mode == "1d":
+        return mesh
+    size = mesh.shape[TENSOR]
+    grids = ((side if mode == "3d" else depth, side, side) for side in range(1, size + 5))
+    by_size = {math.prod(grid): grid for grid in grids}
+    if size not in by_size:
+        form = {"2d": "q x q", "2.5d": f"q x q x tensor_depth={depth}", "3d": "q x q x q"}[mode]
+        sizes = [str(each) for each in by_size if each > 1]
+        raise UsageError(
+            f'tensor_mode="{mode}" needs {form} devices, and tensor={size} is not that; use '
+            f'{", ".join(sizes[:3])} or another such size, or tensor_mode="1d".'
+        )
+    return _auto_mesh(mesh.devices.reshape(*mesh.devices.shape[:-1], *by_size[size]), _GRID_AXES)
+
+
+def extent(mesh: Mesh, axes: Iterable[str]) -> int:
+    """Into how many parts these axes cut together."""
+    return math.prod(mesh.shape.get(axis, 1) for axis in axes)
+
+
+def splitting(mesh: Mesh, axes: Iterable[str]) -> tuple[str, ...]:
+    """Those of `axes` that have several devices."""
+    return tuple(axis for axis in axes if mesh.shape.get(axis, 1) > 1)
+
+
+def _auto_mesh(devices: np.ndarray, axes: tuple[str, ...] = AXES) -> Mesh:
+    return Mesh(devices, axes, axis_types=(AxisType.Auto,) * len(axes))

@@ -1,4 +1,4 @@
-"""ZeRO-2 and 3, a block at a time: when weights are gathered, and gradients scattered."""
+"""ZeRO-2 and 3 and tensor grids, a block at a time: gathering weights, scattering gradients."""
 
 from typing import Any
 
@@ -14,12 +14,14 @@ _DEFERRED = "deferred_gather"
 
 def gather(weight: Array, placement: Placement, zero: int) -> Array:
     """All-gathers a working copy, unless it is whole already, and reduce-scatters its gradient."""
-    split, whole = placement.stage_spec, placement.compute_spec
-    if zero < 3:
-        return reshard(weight, (whole,), (split,))
+    held, summed = (
+        placement.stage_spec if zero >= stage else placement.compute_spec for stage in (3, 2)
+    )
+    if zero < 3 and not placement.until_used:
+        return reshard(weight, (held,), (summed,))
     # Without the barrier, the partitioner hands the gathered array to the weight's later users,
     # the backward pass among them, and so keeps it alive.
-    return reshard(jax.lax.optimization_barrier(weight), (split, whole), (split,))
+    return reshard(jax.lax.optimization_barrier(weight), (held, placement.used_spec), (summed,))
 
 
 def defer_gather(variable: nnx.Variable, placement: Placement) -> None:

@@ -14,7 +14,8 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from cai_jax.hardware import is_virtual
-from cai_jax.sharding.mesh import PIPELINE, TENSOR
+from cai_jax.sharding.mesh import PIPELINE, TENSOR, extent, splitting
+from cai_jax.sharding.tensor import Splits
 from cai_jax.zero import halves
 from cai_jax.zero.disk import DiskArray
 
@@ -31,6 +32,8 @@ class Placement:
     end. Inside a program the compiler pads in the same way, so `unpad` moves nothing there.
 
     Attributes:
+        in_use: How it is split while a layer computes with it.
+        until_used: How a tensor grid splits it further, throughout a step.
         rest_dim: The dimension that `rest_axes` split while nothing computes with the array.
         tier: Where it rests between steps. `folder` is the disk tier's.
         copy_tier: Where a weight's compute copy and gradient lie.
@@ -40,13 +43,22 @@ class Placement:
     mesh: Mesh
     shape: tuple[int, ...]
     dtype: Any
-    tensor_dim: int | None = None
+    in_use: Splits = ()
+    until_used: Splits = ()
     rest_dim: int | None = None
     rest_axes: tuple[str, ...] = ()
     tier: Tier = "device"
     copy_tier: Tier = "device"
     folder: str | None = None
     is_halved: bool = False
+
+    def dim_of(self, axis: str) -> int | None:
+        """The dimension that this axis splits in use."""
+        return dict(self.in_use).get(axis)
+
+    @property
+    def tensor_dim(self) -> int | None:
+        return self.dim_of(TENSOR)
 
     def moved(self, tier: Tier, folder: str | None = None) -> Self:
         return dataclasses.replace(self, tier=tier, folder=folder)
@@ -61,7 +73,7 @@ class Placement:
 
     def split_at_rest(self, axes: Sequence[str]) -> Self:
         """ZeRO: also split the first of the dimensions that need the least padding."""
-        axes = tuple(axis for axis in axes if self.mesh.shape[axis] > 1)
+        axes = tuple(axis for axis in splitting(self.mesh, axes) if self.dim_of(axis) is None)
         if not axes or math.prod(self.shape) <= 1:
             return self
         dims = range(len(self.shape))
@@ -70,7 +82,7 @@ class Placement:
 
     @property
     def cuts_padding_twice(self) -> bool:
-        return self.rest_dim == self.tensor_dim and self.is_padded
+        return self.is_padded and self.rest_dim in dict(self.in_use + self.until_used).values()
 
     @functools.cached_property
     def stored_spec(self) -> P:
@@ -84,13 +96,16 @@ class Placement:
 
     @property
     def compute_spec(self) -> P:
+        """Gathered over ZeRO's axes."""
         return dataclasses.replace(self, rest_axes=()).stored_spec
+
+    @property
+    def used_spec(self) -> P:
+        return dataclasses.replace(self, until_used=()).compute_spec
 
     @functools.cached_property
     def stored_shape(self) -> tuple[int, ...]:
-        parts = [
-            math.prod(self.mesh.shape[a] for a in self._axes(d)) for d in range(len(self.shape))
-        ]
+        parts = [extent(self.mesh, self._axes(dim)) for dim in range(len(self.shape))]
         return tuple(-(-size // n) * n for size, n in zip(self.shape, parts, strict=True))
 
     @property
@@ -237,7 +252,8 @@ class Placement:
         return shard
 
     def _axes(self, dim: int) -> tuple[str, ...]:
-        return (TENSOR,) * (dim == self.tensor_dim) + self.rest_axes * (dim == self.rest_dim)
+        own = tuple(axis for axis, split in self.in_use + self.until_used if split == dim)
+        return own + self.rest_axes * (dim == self.rest_dim)
 
 
 def is_abstract(stored: Any) -> bool:

@@ -17,6 +17,7 @@ LLAMA = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
 }
+MIXTRAL = LLAMA | {"model_type": "mixtral", "num_local_experts": 4}
 GPT2 = {
     "model_type": "gpt2",
     "vocab_size": VOCAB,

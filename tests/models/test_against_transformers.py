@@ -10,7 +10,7 @@ from flax import nnx
 import cai_jax as cai
 from cai_jax.models import load_tokenizer
 from tests.models import samples
-from tests.models.samples import GPT2, LLAMA, logits_of, transformers_logits
+from tests.models.samples import GPT2, LLAMA, MIXTRAL, logits_of, transformers_logits
 from tests.parity import assert_close
 
 LLAMA3_ROPE = {
@@ -25,6 +25,7 @@ VARIANTS = {
     "llama-tied-biased-pad-token": LLAMA
     | {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True, "head_dim": 12}
     | {"pad_token_id": 256, "num_key_value_heads": None, "num_hidden_layers": 1},
+    "mixtral": MIXTRAL | {"output_router_logits": True, "router_aux_loss_coef": 0.5},
     "gpt2": GPT2,
     "gpt2-untied-exact-gelu": GPT2
     | {"tie_word_embeddings": False, "activation_function": "gelu", "n_inner": 40, "n_layer": 1},
@@ -52,7 +53,12 @@ def test_logits_loss_and_gradients_with_padding(fields, tmp_path):
     @nnx.jit
     def run(model):
         batch = {"input_ids": ids, "labels": labels, "attention_mask": mask}
-        return model(ids, None, mask), *nnx.value_and_grad(lambda m: m.loss(batch).values)(model)
+
+        def total(model):
+            terms = result.values() if isinstance(result := model.loss(batch), dict) else [result]
+            return sum(term.scale * term.values for term in terms)
+
+        return model(ids, None, mask), *nnx.value_and_grad(total)(model)
 
     logits, loss, gradients = run(cai.from_pretrained(tmp_path / "weights")())
     assert_close(np.asarray(logits)[mask == 1], expected.logits.detach().numpy()[mask == 1])
@@ -66,8 +72,9 @@ def test_logits_loss_and_gradients_with_padding(fields, tmp_path):
         LLAMA | {"rope_theta": 50, "rope_scaling": {"type": "linear", "factor": 3.0}},
         LLAMA | {"rope_parameters": LLAMA3_ROPE | {"rope_theta": 50.0}},
         GPT2 | {"scale_attn_weights": False},
+        MIXTRAL | {"sliding_window": 5, "num_experts_per_tok": 1, "router_jitter_noise": 0.1},
     ],
-    ids=["old-linear", "new-llama3", "unscaled-scores"],
+    ids=["old-linear", "new-llama3", "unscaled-scores", "mixtral-window-top-1"],
 )
 def test_options_mean_the_same_on_import_and_export(fields, tmp_path):
     reference, ids = samples.transformers_model(fields), samples.token_ids(length=32)
@@ -81,8 +88,8 @@ def test_options_mean_the_same_on_import_and_export(fields, tmp_path):
 
 @pytest.mark.parametrize(
     "fields",
-    [LLAMA | {"pad_token_id": 3, "mlp_bias": True, "initializer_range": 0.05}, GPT2],
-    ids=["llama", "gpt2"],
+    [LLAMA | {"pad_token_id": 3, "mlp_bias": True, "initializer_range": 0.05}, GPT2, MIXTRAL],
+    ids=["llama", "gpt2", "mixtral"],
 )
 def test_fresh_weights_have_the_same_distribution(fields, tmp_path):
     model_fn, reference = cai.from_config(fields), samples.fresh_transformers_model(fields)

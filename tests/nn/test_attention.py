@@ -6,10 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.custom_batching import sequential_vmap
 
 import cai_jax as cai
 from cai_jax import jax_private
 from cai_jax.nn import cudnn_attention, mosaic_attention
+from cai_jax.nn.attention_pattern import Pattern, number_documents
+from cai_jax.nn.ring_attention import Ring
 from pallas_kernels import flash_attention
 from tests.nn.support import in_step
 from tests.parity import assert_close, mesh_of
@@ -52,10 +55,9 @@ def with_gradients(attend, pattern, q, k, v, cotangent, *masks):
     return output, pull(cotangent)
 
 
-def check(arrays, mesh, causal=True, window=None, tolerance=2e-5, **options):
-    actual = in_step(functools.partial(with_gradients, ours, (causal, window)), mesh, **options)(
-        *arrays
-    )
+def check(arrays, mesh, causal=True, window=None, tolerance=2e-5, run=None, **options):
+    run = run or functools.partial(with_gradients, ours, (causal, window))
+    actual = in_step(run, mesh, **options)(*arrays)
     wide = [x.astype(np.float32) for x in arrays[:4]]
     with jax.default_matmul_precision("highest"):
         expected = jax.jit(lambda *x: with_gradients(dense, (causal, window), *x, *arrays[4:]))(
@@ -95,6 +97,28 @@ def test_xla_in_slices_of_queries():
 )
 def test_head_counts_that_do_not_divide(heads, kv_heads, tensor):
     check(inputs(heads=heads, kv_heads=kv_heads, packed=True), mesh_of(data=2, tensor=tensor))
+
+
+@MASKS
+def test_a_ring(causal, window, packed, padded):
+    check(inputs(24, packed=packed, padded=padded), mesh_of(sequence=4), causal, window)
+
+
+@pytest.mark.parametrize("mode", ["ring", "all_to_all"])
+@pytest.mark.parametrize(
+    ("length", "heads", "kv_heads", "axes", "causal"),
+    [
+        (16, 8, 2, {"data": 2, "sequence": 4}, True),
+        (13, 9, 3, {"sequence": 3, "tensor": 2}, True),
+        (11, 2, 1, {"sequence": 2}, False),
+    ],
+    ids=str,
+)
+def test_a_sequence_axis_that_divides_neither_heads_nor_length(
+    mode, length, heads, kv_heads, axes, causal
+):
+    arrays = inputs(length, heads, kv_heads, packed=True, padded=length == 16)
+    check(arrays, mesh_of(**axes), causal, sequence_mode=mode)
 
 
 @pytest.fixture
@@ -139,7 +163,9 @@ def test_the_extents_given_to_cudnn(simulated_cudnn, causal, window, packed, pad
     check(inputs(packed=packed, padded=padded), mesh_of(data=2, tensor=2), causal, window)
 
 
-def test_the_mask_given_to_the_mosaic_kernel(monkeypatch):
+@pytest.mark.parametrize("axes", [{"data": 2, "tensor": 2}, {"sequence": 3}], ids=str)
+@pytest.mark.parametrize("causal", [True, False])
+def test_the_mask_given_to_the_mosaic_kernel(monkeypatch, axes, causal):
     """The kernel's reference stands in for it; tests/pallas_kernels compares the two."""
 
     def forward(q, k, v, mask, *, scale, tiles):
@@ -148,14 +174,45 @@ def test_the_mask_given_to_the_mosaic_kernel(monkeypatch):
         return jnp.where((by_query == by_key.mT).all(), output, jnp.nan), lse
 
     def backward(q, k, v, mask, output, lse, d_output, **options):
-        return jax.vjp(lambda *qkv: forward(*qkv, mask, **options)[0], q, k, v)[1](d_output)
+        def share(*qkv):
+            part, own = forward(*qkv, mask, **options)
+            weight = jnp.exp(own - jnp.where(lse > -jnp.inf, lse, 0)).mT[..., None]
+            return weight * (part - output)
+
+        return jax.vjp(share, q, k, v)[1](d_output)
 
     monkeypatch.setattr(flash_attention, "forward", forward)
     monkeypatch.setattr(flash_attention, "backward", backward)
     monkeypatch.setattr(mosaic_attention, "obstacle", lambda *_: None)
     arrays, kernels = inputs(packed=True, padded=True), cai.Kernels(attention="mosaic")
-    for causal in (True, False):
-        check(arrays, mesh_of(data=2, tensor=2), causal, window=4, kernels=kernels)
+    check(arrays, mesh_of(**axes), causal, window=4, kernels=kernels)
+
+
+@pytest.mark.parametrize("backend", ["xla", pytest.param("mosaic", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("window", "masked"), [(None, False), (300, True)])
+def test_a_ring_whose_devices_take_turns_on_one(monkeypatch, backend, window, masked):
+    def in_turn(kernel, *arrays, **options):
+        return sequential_vmap(functools.partial(kernel, **options))(*arrays)
+
+    for name in ("forward", "backward"):
+        kernel = functools.partial(in_turn, getattr(flash_attention, name))
+        monkeypatch.setattr(flash_attention, name, kernel)
+
+    def on_a_device(q, k, v, segment_ids, mask):
+        pattern = Pattern(True, window, q.shape[-1] ** -0.5)
+        kernel = mosaic_attention.Options.of(pattern) if backend == "mosaic" else None
+        masks = (number_documents(segment_ids), mask > 0) if masked else (None, None)
+        return Ring(*masks, None, pattern, 0, kernel)(q, k, v)
+
+    def in_a_ring(*arrays):
+        shards = (x.reshape(4, 4, -1, *x.shape[2:]) for x in arrays[:4])
+        run = lambda *shard: with_gradients(on_a_device, (), *shard, *arrays[4:])  # noqa: E731
+        results = jax.vmap(run, 1, 1, axis_name="sequence")(*shards)
+        return jax.tree.map(lambda x: x.reshape(4, -1, *x.shape[3:]), results)
+
+    length = 1600 if backend == "mosaic" else 16
+    arrays = inputs(length, packed=masked, padded=masked, dtype=jnp.bfloat16, size=64)
+    check(arrays, mesh_of(data=1), True, window, 2e-2, run=in_a_ring)
 
 
 @pytest.mark.gpu
@@ -164,6 +221,23 @@ def test_the_mask_given_to_the_mosaic_kernel(monkeypatch):
 def test_on_a_card(causal, window, packed, padded, backend):
     arrays = inputs(1000, packed=packed, padded=padded, dtype=jnp.bfloat16, size=64)
     check(arrays, mesh_of(data=1), causal, window, 2e-2, kernels=cai.Kernels(attention=backend))
+
+
+def test_dropout_round_a_ring_has_the_gradient_of_what_it_computed():
+    q, k, v, cotangent, *_ = inputs(8)
+
+    def slopes(q, k, v):
+        def total(step):
+            options = {"causal": True, "dropout_rate": 0.5, "dropout_key": jax.random.key(0)}
+            return (
+                cai.nn.attention(q + step, k * (1 + step), v - step, **options) * cotangent
+            ).sum()
+
+        ends = jax.lax.map(total, jnp.array([-0.01, 0.01]))
+        return jax.grad(total)(0.0), (ends[1] - ends[0]) / 0.02
+
+    exact, estimated = in_step(slopes, mesh_of(sequence=2))(q, k, v)
+    assert float(exact) == pytest.approx(float(estimated), rel=1e-2)
 
 
 def test_dropout_keeps_the_mean_and_differs_between_shards():

@@ -28,5 +28,16 @@ def test_a_bad_mesh_is_explained(arguments, message):
 def test_a_step_refuses_axes_that_it_would_not_use():
     with pytest.raises(cai.UsageError, match="axis 'model'"):
         cai.make_train_step(jax.make_mesh((8,), ("model",)), cai.Strategy())
-    with pytest.raises(cai.UsageError, match="expert=2 is not implemented"):
-        cai.make_train_step(cai.make_mesh(expert=2), cai.Strategy())
+
+
+@pytest.mark.parametrize(
+    ("options", "sizes"),
+    [
+        ({"tensor_mode": "2d"}, "4, 9, 16"),
+        ({"tensor_mode": "2.5d", "tensor_depth": 3}, "3, 12, 27"),
+        ({"tensor_mode": "3d"}, "8, 27, 64"),
+    ],
+)
+def test_a_tensor_size_that_makes_no_grid_is_refused_with_those_that_do(options, sizes):
+    with pytest.raises(cai.UsageError, match=f"tensor=2 is not that; use {sizes}"):
+        cai.make_train_step(cai.make_mesh(tensor=2), cai.Strategy(**options))

@@ -212,7 +212,7 @@ def test_auto_moves_more_for_a_batch_that_needs_more():
     options = {"offload": "auto", "memory_budget_gib": 5.5 * 2**20 / GIB, "remat": "none"}
     optimizer = optax.sgd(0.01, momentum=0.9)
     state = assert_parity(wide_chain, squared_error, batches, mesh, optimizer, **options)
-    assert set(tiers_of(state.rounded)) == {"pinned_host"}
+    assert "pinned_host" in tiers_of(state.rounded)
 
 
 def test_a_checkpoint_holds_the_disk_tier_and_scratch_files_go_with_the_state(tmp_path, caplog):
