@@ -5,6 +5,7 @@ Both run forward and backward in bf16, with the gradients of the input and of al
 
 import argparse
 import functools
+import itertools
 import json
 import statistics
 import time
@@ -65,7 +66,7 @@ def prepare(build: Callable[[], Any], shape: tuple[int, ...], backend: Any) -> C
             jax.block_until_ready(running)
             ends.append(time.perf_counter())
             running = queued
-        return 1e3 * statistics.median(b - a for a, b in zip(ends, ends[1:], strict=False))
+        return 1e3 * statistics.median(b - a for a, b in itertools.pairwise(ends))
 
     return milliseconds
 

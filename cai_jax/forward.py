@@ -21,8 +21,9 @@ from cai_jax.nn.stack import pipelined_stack
 from cai_jax.pipeline.program import Plan
 from cai_jax.sharding.inference import infer_dims
 from cai_jax.sharding.linear import pin_linear
-from cai_jax.sharding.mesh import REPLICA_AXES, ROW, splitting
+from cai_jax.sharding.mesh import PIPELINE, REPLICA_AXES, ROW, splitting
 from cai_jax.sharding.reshard import constrain
+from cai_jax.sharding.windows import with_whole_windows
 from cai_jax.zero.gather import defer_gather, gather
 from cai_jax.zero.placement import Placement
 from cai_jax.zero.spaces import to_device
@@ -54,6 +55,14 @@ class Forward:
         fp8_scales: fp8.LayerScales | None = None,
     ) -> tuple[dict[str, Loss], Arrays]:
         """The loss terms and the updated buffers, from the results of `working_copies`."""
+        arguments = params, frozen, buffers, batch, fp8_scales
+        if self.layout.mesh.size == self.layout.mesh.shape[PIPELINE]:
+            return self._run(*arguments)
+        return with_whole_windows(self._run, *arguments)
+
+    def _run(
+        self, params: Arrays, frozen: Arrays, buffers: Arrays, batch: PyTree, fp8_scales: Any
+    ) -> tuple[dict[str, Loss], Arrays]:
         model = self._model(params, frozen, buffers)
         if fp8_scales is not None:
             fp8.use_fp8(model, fp8_scales)

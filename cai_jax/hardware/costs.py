@@ -25,7 +25,7 @@ _UPDATE_OPERAND = {"dynamic-update-slice": 1, "scatter": -1}  # these write in p
 _ATTENTION_SCOPE = re.compile(r"\battention\b")
 _FLASH_KERNEL = re.compile(r"flash_attention_(forward|backward)")
 _MATMUL_KERNEL = re.compile(r"/matmul_\w+?(_forward)?/")
-_RARELY_RUNS = re.compile(r"/redo_\w+/")
+_RARELY_RUNS = re.compile(r"/redo_\w+/|\blater_rounds\b")
 
 
 @dataclasses.dataclass(frozen=True)

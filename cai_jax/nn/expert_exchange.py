@@ -103,7 +103,8 @@ def _exchanged(run: Experts, choices: Int[Array, "tokens top_k"], inputs: _Input
     if room == most:
         return one_round(0, (choices, places), inputs)
     rounds = jax.lax.pmax(-(-lengths.max() // room), EXPERT)
-    later, inputs = _later_rounds(one_round, rounds, (choices, places), inputs)
+    with jax.named_scope("later_rounds"):
+        later, inputs = _later_rounds(one_round, rounds, (choices, places), inputs)
     return one_round(0, (choices, places), inputs) + later
 
 

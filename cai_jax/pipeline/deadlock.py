@@ -6,13 +6,12 @@ dimension. Such a segment has to run on every stage, which then drops what it di
 """
 
 import functools
-import re
 
 import jax
-import numpy as np
 
 from cai_jax.errors import UsageError
 from cai_jax.hardware.hlo import Instruction, Module
+from cai_jax.hardware.traffic import first_group
 from cai_jax.pipeline.scopes import as_branch, is_lockstep_loop, is_outside_pipeline
 from cai_jax.sharding.mesh import PIPELINE
 
@@ -63,25 +62,6 @@ def _spans_stages(instruction: Instruction, stage_size: int) -> bool:
     """The pipeline is the mesh's first axis. Groups in an unknown notation count as spanning it."""
     if instruction.opcode.startswith("collective-permute"):
         return True
-    if not (groups := instruction.find(r"\breplica_groups=(.*)")):
+    if (group := first_group(instruction)) is None:
         return False
-    return max(_first_group(groups), default=stage_size) >= stage_size
-
-
-def _first_group(groups: str) -> list[int]:
-    def numbers(text: str) -> list[int]:
-        return list(map(int, re.findall(r"\b\d+", text)))
-
-    def devices(shape: list[int]) -> np.ndarray:
-        return np.arange(np.prod(shape)).reshape(shape)
-
-    if listed := re.match(r"\{\{([\d,]+)\}", groups):
-        return numbers(listed[1])
-    if grid := re.match(r"\[\d+,(\d+)\]<=\[([\d,]+)\](?:T\(([\d,]+)\))?", groups):
-        ids = devices(numbers(grid[2]))
-        return list((ids.transpose(numbers(grid[3])) if grid[3] else ids).flat[: int(grid[1])])
-    if mesh := re.match(r"mesh\[([^\]]*)\] \{([^}]*)\}", groups):
-        names, sizes = zip(*(axis.split("=") for axis in mesh[1].split(",")), strict=True)
-        along = tuple(slice(None if name in mesh[2] else 1) for name in names)
-        return list(devices(list(map(int, sizes)))[along].flat)
-    return []
+    return max(group, default=stage_size) >= stage_size

@@ -12,7 +12,7 @@ import jax
 from jax import P
 from jax.extend import core
 
-from cai_jax.dataflow import bind, constants, read, whole
+from cai_jax.rewriting import Bind, replacing
 from cai_jax.sharding.context import active_axes, axes_that_divide, per_shard
 from cai_jax.sharding.mesh import BATCH_AXES, DATA_AXES, DEPTH, SEQUENCE, TENSOR
 
@@ -20,38 +20,22 @@ from cai_jax.sharding.mesh import BATCH_AXES, DATA_AXES, DEPTH, SEQUENCE, TENSOR
 _RUN_WHOLE = ("pure_callback", "lu")
 
 
-def bind_on_stage(eqn: core.JaxprEqn, *arguments: Any) -> list[Any]:
-    """As `bind`."""
-    if eqn.primitive.name in _RUN_WHOLE:
-        run = functools.partial(eqn.primitive.bind, **eqn.params)
-        return per_shard(run, (P(),) * len(arguments), P())(*arguments)
-    if _indexes_on_two_axes(eqn):
-        return [_by_data_shard(eqn, *arguments)]
-    if _needs_rewriting(eqn):
-        eqn = eqn.replace(params={name: _rewritten(value) for name, value in eqn.params.items()})
-    return bind(eqn, *arguments)
-
-
-def _indexes_on_two_axes(eqn: core.JaxprEqn) -> bool:
-    indexes = eqn.primitive.name.startswith(("gather", "scatter"))
-    return indexes and len(active_axes(*BATCH_AXES, SEQUENCE, TENSOR)) > 1
+def stage_bind() -> Bind:
+    """What to run a stage's equations with."""
+    return replacing(_needs_rewriting, _rewrite)
 
 
 def _needs_rewriting(eqn: core.JaxprEqn) -> bool:
-    if eqn.primitive.name in _RUN_WHOLE or _indexes_on_two_axes(eqn):
-        return True
-    inner = (each for program in core.jaxprs_in_params(eqn.params) for each in program.eqns)
-    return eqn.primitive.name != "shard_map" and any(map(_needs_rewriting, inner))
+    indexes = eqn.primitive.name.startswith(("gather", "scatter"))
+    has_two_axes = len(active_axes(*BATCH_AXES, SEQUENCE, TENSOR)) > 1
+    return eqn.primitive.name in _RUN_WHOLE or (indexes and has_two_axes)
 
 
-def _rewritten(program: Any) -> Any:
-    def run(*arguments: Any) -> list[Any]:
-        known = constants(program) | dict(zip(program.invars, arguments, strict=True))
-        return read(whole(program).run(known, bind_on_stage), program.outvars)
-
-    if isinstance(program, tuple) and any(isinstance(each, core.Jaxpr) for each in program):
-        return jax.tree.map(_rewritten, program)  # a conditional's branches, or a solver's parts
-    return jax.make_jaxpr(run)(*program.in_avals) if isinstance(program, core.Jaxpr) else program
+def _rewrite(eqn: core.JaxprEqn, *arguments: Any) -> list[Any]:
+    if eqn.primitive.name not in _RUN_WHOLE:
+        return [_by_data_shard(eqn, *arguments)]
+    run = functools.partial(eqn.primitive.bind, **eqn.params)
+    return per_shard(run, (P(),) * len(arguments), P())(*arguments)
 
 
 def _by_data_shard(eqn: core.JaxprEqn, operand: Any, indices: Any, *updates: Any) -> Any:

@@ -18,7 +18,7 @@ from cai_jax.inlining import inlined, is_plain_call
 from cai_jax.pipeline.balance import deal
 from cai_jax.pipeline.cut import Cut, Update, Weight, cut_at_stack, is_block
 from cai_jax.pipeline.executor import execute
-from cai_jax.pipeline.indexing import bind_on_stage
+from cai_jax.pipeline.indexing import stage_bind
 from cai_jax.pipeline.kinds import classify
 from cai_jax.pipeline.registers import Registers
 from cai_jax.pipeline.schedule import Schedule
@@ -127,7 +127,7 @@ class Pipeline:
             def feed(wanted: Sequence[core.Var], microbatch: Int[Array, ""]) -> Values:
                 known = constants(self._program) | dict(zip(fixed, same, strict=True))
                 known |= zip(by_microbatch, (x[microbatch] for x in varying), strict=True)
-                return cut.flow.slice(wanted).run(known, bind_on_stage)
+                return cut.flow.slice(wanted).run(known, stage_bind())
 
             own = jax.tree.map(lambda stack: stack[0], stacks)
             memories = [

@@ -13,7 +13,7 @@ from jaxtyping import Array, Int
 
 from cai_jax.dataflow import Values, read, shape_of
 from cai_jax.pipeline import timetable
-from cai_jax.pipeline.indexing import bind_on_stage
+from cai_jax.pipeline.indexing import stage_bind
 from cai_jax.pipeline.passes import Inputs, Outputs, split_passes
 from cai_jax.pipeline.registers import Contents, Registers
 from cai_jax.pipeline.schedule import BACKWARD, FORWARD, WEIGHTS, Schedule
@@ -178,7 +178,7 @@ class Worker:
         known |= zip(passes.inputs.weights, (_get(w, row) for w in memory.weights), strict=True)
         for names, stash, slot in zip(passes.stashes[:number], memory.stashes, slots, strict=False):
             known |= zip(names, (_get(each, slot) for each in stash), strict=True)
-        values = passes.slices[number].run(known, bind_on_stage)
+        values = passes.slices[number].run(known, stage_bind())
 
         stashes, sums = list(memory.stashes), list(memory.gradients)
         if number < len(stashes):

@@ -79,12 +79,12 @@ def padded_evenly(x: Array, spec: P, fill: Any = 0) -> Array:
 
 def gather_tokens(x: Array) -> Array:
     """From the stream to `token_spec`. The gradient's addends are reduce-scattered."""
-    return reshard(x, *_ways(x))
+    return reshard(x, *_ways(x)) if axis_size(TENSOR) > 1 else x
 
 
 def scatter_tokens(sums: Array) -> Array:
     """The way back, for sums that are yet to be taken over the `tensor` axis."""
-    return reshard(sums, *_ways(sums)[::-1])
+    return reshard(sums, *_ways(sums)[::-1]) if axis_size(TENSOR) > 1 else sums
 
 
 def _ways(x: Array) -> tuple[tuple[P, ...], tuple[P, ...]]:

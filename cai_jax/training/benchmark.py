@@ -7,6 +7,8 @@ from typing import Any
 
 from cai_jax import hardware
 from cai_jax.compilation import program_bytes
+from cai_jax.hardware.hlo import Module
+from cai_jax.hardware.traffic import received_bytes
 from cai_jax.training import recipe
 from cai_jax.training.options import BenchmarkOptions
 from cai_jax.training.throughput import Throughput, Work
@@ -29,6 +31,7 @@ class Result:
     length: int
     compile_seconds: float
     compiled_bytes: int
+    received_bytes: int  # from other devices, in one step
     memory_limit_bytes: int | None
     peak_bytes: int | None = None
     step_seconds: float | None = None
@@ -51,6 +54,7 @@ class Result:
             "Peak memory": gib(self.peak_bytes),
             "Compiled memory": gib(self.compiled_bytes),
             "Memory limit": gib(self.memory_limit_bytes),
+            "Traffic": self.received_bytes and f"{self.received_bytes / 1e9:.2f} GB to a device",
             "Compile time": f"{self.compile_seconds:.1f} s",
         }
         if self.tuning:
@@ -83,6 +87,9 @@ def benchmark(options: BenchmarkOptions) -> Result:
         length=length,
         compile_seconds=compile_seconds,
         compiled_bytes=program_bytes(compiled),
+        received_bytes=round(
+            received_bytes(Module.parse(compiled.as_text()), job.mesh.size).total()
+        ),
         memory_limit_bytes=hardware.memory_limit(devices[0]),
     )
     if options.virtual:

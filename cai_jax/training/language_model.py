@@ -13,7 +13,7 @@ from cai_jax.checkpoint import find_checkpoint, list_checkpoints
 from cai_jax.checkpoint.folders import local_folder
 from cai_jax.data.sources import find_sources
 from cai_jax.errors import UsageError
-from cai_jax.sharding.mesh import DATA
+from cai_jax.sharding.mesh import DATA_AXES, extent
 from cai_jax.state import abstract_state, create_state
 from cai_jax.training import recipe, run_folder
 from cai_jax.training.checkpointing import check_save_dir, read_position, saved_position
@@ -175,13 +175,13 @@ def _check(options: TrainOptions, checkpoint: Path | None) -> None:
 
 def _with_same_rows_per_step(options: TrainOptions, checkpoint: Path, mesh: Mesh) -> TrainOptions:
     """On another number of devices, a resumed run still takes the steps that it would have."""
-    rows = read_position(checkpoint).last_batch_rows
-    if rows % mesh.shape[DATA]:
+    rows, shards = read_position(checkpoint).last_batch_rows, extent(mesh, DATA_AXES)
+    if rows % shards:
         raise UsageError(
-            f"The run's {rows} rows a step do not divide over {mesh.shape[DATA]} data-parallel "
+            f"The run's {rows} rows a step do not divide over {shards} data-parallel "
             "devices; choose other devices, or a new batch size with -b."
         )
-    return dataclasses.replace(options, batch_size=rows // mesh.shape[DATA])
+    return dataclasses.replace(options, batch_size=rows // shards)
 
 
 def _last_step(options: TrainOptions, position: Position, epoch_rows: int, batch_rows: int) -> int:

@@ -44,8 +44,10 @@ class StepOptions(DeviceOptions):
     seed: int = option(0, "For fresh weights, dropout and the order of the data.", least=0)
     tp: int = option(1, "Tensor-parallel devices. Data parallelism takes the rest.", least=1)
     pp: int = option(1, "Pipeline stages.", least=1)
+    sp: int = option(1, "Sequence-parallel devices.", least=1)
+    ep: int = option(1, "Expert-parallel devices, which are data-parallel ones too.", least=1)
     flash_attention: bool = option(
-        False, "Insist on cuDNN's flash attention, which a GPU otherwise uses where it can.", "-a"
+        False, "Insist on flash attention, which a GPU otherwise uses where it can.", "-a"
     )
     tuned: bool = option(True, "Use what `cai tune` saved for this model and shape (default).")
     strategy: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -60,6 +62,9 @@ class StepOptions(DeviceOptions):
         None, "1f1b (default), gpipe, interleaved or zero_bubble."
     )
     pipeline_chunks: int | None = option(None, "Parts of the model on each stage.", least=1)
+    tensor_mode: str | None = option(None, "1d (default), 2d, 2.5d or 3d.")
+    tensor_depth: int | None = option(None, "The depth of a 2.5d grid.", least=1)
+    sequence_mode: str | None = option(None, "ring (default) or all_to_all.")
     remat: str | None = option(
         None, "What to recompute: auto (default), none, selective, full or offload."
     )

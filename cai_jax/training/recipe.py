@@ -1,6 +1,7 @@
 """What a step's options mean: the mesh, the strategy, the row length and the optimizer."""
 
 import dataclasses
+import math
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from jax.sharding import Mesh
 from cai_jax.errors import UsageError
 from cai_jax.models import ModelConfig
 from cai_jax.pipeline.named import schedule_of
-from cai_jax.sharding.mesh import DATA, PIPELINE, make_mesh
+from cai_jax.sharding.mesh import DATA, DATA_AXES, PIPELINE, extent, make_mesh, step_mesh
 from cai_jax.strategy import Strategy
 from cai_jax.training.devices import describe_devices
 from cai_jax.training.options import DEFAULT_LENGTH, StepOptions, TrainOptions
@@ -19,18 +20,25 @@ _FINAL_SHARE_OF_RATE = 0.1
 
 
 def mesh_for(options: StepOptions, devices: list[jax.Device]) -> Mesh:
-    if len(devices) % (options.tp * options.pp):
-        sizes = {"--tp": options.tp, "--pp": options.pp}
+    sizes = {"--tp": options.tp, "--pp": options.pp, "--sp": options.sp, "--ep": options.ep}
+    if len(devices) % math.prod(sizes.values()):
         asked = " x ".join(f"{flag} {size}" for flag, size in sizes.items() if size > 1)
         raise UsageError(
             f"{asked} does not divide the {describe_devices(devices)}; change it, or "
             "set --devices to a multiple of it."
         )
-    return make_mesh(tensor=options.tp, pipeline=options.pp, devices=devices)
+    return make_mesh(
+        tensor=options.tp,
+        pipeline=options.pp,
+        sequence=options.sp,
+        expert=options.ep,
+        devices=devices,
+    )
 
 
 def strategy_for(options: StepOptions, mesh: Mesh, default_precision: str) -> Strategy:
     strategy = Strategy.from_dict({"precision": default_precision} | options.strategy)
+    step_mesh(mesh, strategy)  # refuses a size that makes no grid, before anything is downloaded
     if options.batch_size % (strategy.microbatches or 1):
         raise UsageError(
             f"--batch_size {options.batch_size} cannot be cut into {strategy.microbatches} "
@@ -38,8 +46,8 @@ def strategy_for(options: StepOptions, mesh: Mesh, default_precision: str) -> St
         )
     if options.flash_attention and strategy.kernels.attention == "xla":
         raise UsageError('--flash_attention contradicts attention = "xla"; give only one.')
-    if options.flash_attention and has_gpus(mesh):
-        return strategy.replace(kernels=dataclasses.replace(strategy.kernels, attention="cudnn"))
+    if options.flash_attention and has_gpus(mesh) and strategy.kernels.attention == "auto":
+        return strategy.replace(kernels=dataclasses.replace(strategy.kernels, attention="flash"))
     return strategy
 
 
@@ -63,11 +71,14 @@ def length_for(options: StepOptions, config: ModelConfig) -> int:
 
 
 def rows_per_step(options: StepOptions, mesh: Mesh) -> int:
-    return options.batch_size * mesh.shape[DATA]
+    return options.batch_size * extent(mesh, DATA_AXES)
 
 
 def describe_layout(mesh: Mesh, strategy: Strategy) -> str:
-    axes = " x ".join(f"{axis} {n}" for axis, n in mesh.shape.items() if n > 1 or axis == DATA)
+    modes = {"sequence": strategy.sequence_mode, "tensor": strategy.tensor_mode}
+    notes = {axis: f" ({mode})" for axis, mode in modes.items() if mode != "1d"}
+    used = {axis: size for axis, size in mesh.shape.items() if size > 1 or axis == DATA}
+    axes = " x ".join(f"{axis} {size}{notes.get(axis, '')}" for axis, size in used.items())
     microbatches = f", {strategy.microbatches} microbatches" if strategy.microbatches else ""
     offload = f", offload {strategy.offload}" * (strategy.offload != "none")
     if (stages := mesh.shape[PIPELINE]) > 1 and strategy.microbatches:

@@ -30,7 +30,7 @@ class Workload:
     def of(cls, options: BenchmarkOptions) -> Self:
         if not options.config:
             raise UsageError(f"Name a model with -c, such as one of {', '.join(models.PRESETS)}.")
-        mesh = recipe.mesh_for(options, _devices(options))
+        mesh = recipe.mesh_for(options, devices_for(options))
         strategy = recipe.strategy_for(options, mesh, default_precision="bf16")
         if notice := recipe.attention_notice(options, mesh):
             logger.warning(notice)
@@ -59,7 +59,7 @@ def random_batch(
     return {"input_ids": ids, **extras}
 
 
-def _devices(options: BenchmarkOptions) -> list[jax.Device]:
+def devices_for(options: BenchmarkOptions) -> list[jax.Device]:
     if not options.virtual:
         return choose_devices(options.devices)
     if options.devices:

@@ -88,7 +88,11 @@ def test_options_mean_the_same_on_import_and_export(fields, tmp_path):
 
 @pytest.mark.parametrize(
     "fields",
-    [LLAMA | {"pad_token_id": 3, "mlp_bias": True, "initializer_range": 0.05}, GPT2, MIXTRAL],
+    [
+        LLAMA | {"pad_token_id": 3, "mlp_bias": True, "initializer_range": 0.05},
+        GPT2,
+        MIXTRAL | {"num_local_experts": 16, "num_hidden_layers": 1},
+    ],
     ids=["llama", "gpt2", "mixtral"],
 )
 def test_fresh_weights_have_the_same_distribution(fields, tmp_path):

@@ -14,7 +14,14 @@ import cai_jax as cai
 from cai_jax.sharding import linear
 from tests import parity
 from tests.parity import SGD, assert_close, assert_parity, mesh_of
-from tests.toy_models import ConvNet, Transformer, image_batches, token_batches, token_loss
+from tests.toy_models import (
+    ConvBlock,
+    ConvNet,
+    Transformer,
+    image_batches,
+    token_batches,
+    token_loss,
+)
 
 GRIDS = {
     "2d": {"tensor_mode": "2d"},
@@ -92,7 +99,7 @@ def test_gpt2_where_no_head_count_width_or_length_divides(axes, options):
 @pytest.mark.parametrize(
     ("axes", "options"),
     [
-        ({"expert": 4, "data": 2}, {"zero": 2}),
+        ({"expert": 2, "data": 2, "tensor": 2}, {"zero": 2}),
         ({"expert": 2, "tensor": 4}, GRIDS["2d"] | {"zero": 3, "remat": "full"}),
         ({"expert": 4, "pipeline": 2}, {"pipeline_schedule": "zero_bubble"}),
         ({"pipeline": 2, "tensor": 4}, GRIDS["2d"]),
@@ -122,8 +129,26 @@ def test_matmuls_in_pieces(monkeypatch):
     jax.clear_caches()
 
 
-def test_convolutions_and_batch_statistics():
-    assert_parity(ConvNet, None, image_batches(), mesh_of(tensor=4, sequence=2), **GRIDS["2d"])
+def windowed():
+    model, rngs = ConvNet(), nnx.Rngs(1)
+    pool = functools.partial(nnx.max_pool, window_shape=(3, 3), padding="SAME")
+    grouped = nnx.Conv(7, 14, (3, 3), feature_group_count=7, rngs=rngs)
+    halves = nnx.Conv(14, 6, (3, 3), feature_group_count=2, rngs=rngs)
+    model.blocks = cai.Stack([model.blocks[0], pool, grouped, halves, ConvBlock(6, 11, rngs)])
+    return model
+
+
+@pytest.mark.parametrize(
+    ("axes", "options"),
+    [
+        ({"tensor": 4, "sequence": 2}, GRIDS["2d"]),
+        ({"data": 2, "tensor": 2}, {"zero": 3}),
+        ({"data": 2, "sequence": 2, "pipeline": 2}, {"microbatches": 1}),
+    ],
+    ids=str,
+)
+def test_convolutions_pooling_and_batch_statistics(axes, options):
+    assert_parity(windowed, None, image_batches(), mesh_of(**axes), **options)
 
 
 def test_a_checkpoint_and_an_export_leave_the_experts_mesh(tmp_path):

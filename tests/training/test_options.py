@@ -65,6 +65,6 @@ def test_the_rate_warms_up_and_then_falls_to_a_tenth():
 
 
 @pytest.mark.h100
-def test_flash_attention_names_cudnn_on_a_gpu():
+def test_flash_attention_is_insisted_on_on_a_gpu():
     strategy = layout(devices=cai.hardware.virtual_h100s(2), flash_attention=True)[2]
-    assert strategy.kernels.attention == "cudnn"
+    assert strategy.kernels.attention == "flash"

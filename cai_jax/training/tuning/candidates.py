@@ -35,7 +35,7 @@ def candidates(given: Strategy, mesh: Mesh) -> Iterator[Change]:
     """Only for what `given` and `XLA_FLAGS` leave open."""
     device, kernels = mesh.devices.flat[0], given.kernels
     if not backends.hopper_obstacle(hardware.compute_capability(device)):
-        if kernels.attention in ("auto", "mosaic") and kernels.attention_tiles is None:
+        if kernels.attention in ("auto", "flash", "mosaic") and kernels.attention_tiles is None:
             for name in TILES:
                 yield {"kernels": {"attention": "mosaic", "attention_tiles": name}}
         for operation, backend in _RIVALS.items():
