@@ -30,7 +30,8 @@ def received_bytes(module: Module, devices: int) -> collections.Counter[str]:
                 part.opcode.removesuffix("-start"),
                 len(first_group(part) or range(devices)),
             )
-            if kind in _SHARES and size > 1:
+            pairs = re.findall(r"(\d+),(\d+)", part.find(r"source_target_pairs=\{(.*?\})\}"))
+            if kind in _SHARES and size > 1 and (not pairs or any(a != b for a, b in pairs)):
                 operands = sum(array.bytes for array in module.inputs(part))
                 totals[kind] += operation.runs * operands * (size - 1) * _SHARES[kind](size)
     return totals

@@ -20,11 +20,10 @@ from cai_jax.nn.attention_pattern import (
     spans_of,
     with_padding_last,
 )
-from cai_jax.nn.remat import EXPENSIVE
 from cai_jax.nn.ring_attention import Ring
 from cai_jax.nn.xla_attention import xla_attention
 from cai_jax.sharding.activations import axes_in, token_spec
-from cai_jax.sharding.context import axis_size, current_step, per_shard, tensor_axis
+from cai_jax.sharding.context import EXPENSIVE, axis_size, current_step, per_shard, tensor_axis
 from cai_jax.sharding.mesh import SEQUENCE, TENSOR
 from cai_jax.sharding.reshard import constrain
 

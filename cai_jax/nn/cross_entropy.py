@@ -22,7 +22,8 @@ from cai_jax.sharding.activations import (
     token_spec,
 )
 from cai_jax.sharding.context import axis_size, current_step, per_shard, tensor_axis
-from cai_jax.sharding.mesh import TENSOR
+from cai_jax.sharding.mesh import SEQUENCE, TENSOR
+from cai_jax.sharding.reshard import constrain
 from pallas_kernels import exponentials
 
 IGNORED_LABEL = -100
@@ -109,6 +110,8 @@ def _total_and_gradients(
     )
     table = jnp.pad(table, ((0, -vocab % axis_size(TENSOR)), (0, 0)))
     states = padded_evenly(gather_tokens(hidden), tokens)
+    if axis_size(SEQUENCE) > 1:  # labels that are shifted while whole need no exchange
+        labels = constrain(labels, [P(*tokens[:1])])
     # Sums over the mesh are left to the compiler, which can scatter or postpone them.
     shards = axes_in(*tokens) or None
     totals, d_states, d_tables = per_shard(

@@ -13,7 +13,7 @@ from cai_jax import jax_private
 from cai_jax.jax_private import Extents, Heads
 from cai_jax.nn.attention_pattern import Documents, Lengths, Pattern
 from cai_jax.nn.backends import AMPERE, HOPPER
-from cai_jax.nn.remat import EXPENSIVE
+from cai_jax.sharding.context import EXPENSIVE
 
 # cuDNN takes a fixed number of documents a row, and its backward pass needs scratch memory for each
 # as if it filled the row. A row with more documents takes further rounds.

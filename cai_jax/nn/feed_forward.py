@@ -15,9 +15,8 @@ from cai_jax.errors import UsageError
 from cai_jax.nn import backends, fp8, fp8_feed_forward
 from cai_jax.nn.activations import activate
 from cai_jax.nn.projections import is_plain
-from cai_jax.nn.remat import EXPENSIVE
 from cai_jax.sharding.activations import shard_shape, token_spec, uneven_obstacle
-from cai_jax.sharding.context import current_step, per_shard, tensor_axis
+from cai_jax.sharding.context import EXPENSIVE, current_step, per_shard, tensor_axis
 from pallas_kernels import feed_forward as kernels
 from pallas_kernels import quantize
 from pallas_kernels.activations import Kind

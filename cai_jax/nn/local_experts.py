@@ -10,7 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
 from cai_jax.nn.activations import activate
-from cai_jax.nn.remat import EXPENSIVE
+from cai_jax.sharding.context import EXPENSIVE
 from pallas_kernels import feed_forward, grouped_matmul
 from pallas_kernels.activations import Kind
 from pallas_kernels.grouped_matmul import BAND, Groups

@@ -10,8 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 from cai_jax.jax_private import Heads
 from cai_jax.nn.attention_pattern import Documents, Lengths, Pattern, spans_of
 from cai_jax.nn.backends import hopper_obstacle
-from cai_jax.nn.remat import EXPENSIVE
-from cai_jax.sharding.context import current_step
+from cai_jax.sharding.context import EXPENSIVE, current_step
 from pallas_kernels import flash_attention as flash
 
 

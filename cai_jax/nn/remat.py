@@ -7,9 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from cai_jax.sharding.context import EXPENSIVE
 from cai_jax.strategy import Strategy
-
-EXPENSIVE = "expensive"  # the checkpoint name of attention's outputs, which "selective" keeps
 
 # All that can stand between a stored weight and the product that uses it.
 _REARRANGEMENTS = frozenset(

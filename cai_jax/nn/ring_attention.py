@@ -24,8 +24,8 @@ from cai_jax.nn.attention_pattern import (
     real_tokens_before,
     spans_of,
 )
-from cai_jax.nn.remat import EXPENSIVE
 from cai_jax.nn.xla_attention import xla_attention
+from cai_jax.sharding.context import EXPENSIVE
 from cai_jax.sharding.mesh import SEQUENCE
 from pallas_kernels import flash_attention as flash
 

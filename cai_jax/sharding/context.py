@@ -13,6 +13,8 @@ from jax.sharding import Mesh
 from cai_jax.sharding.mesh import ROW, TENSOR, extent, splitting
 from cai_jax.strategy import Strategy
 
+EXPENSIVE = "expensive"  # the checkpoint name of results that remat="selective" keeps
+
 # Part of JAX's cache keys, so a jitted layer is traced anew for another mesh or strategy.
 _CURRENT = jax.make_user_context(None)
 

@@ -19,9 +19,12 @@ def gather(weight: Array, placement: Placement, zero: int) -> Array:
     )
     if zero < 3 and not placement.until_used:
         return reshard(weight, (held,), (summed,))
+    # A grid's split of a norm's scale would spread to the stream, which is split another way.
+    backward = (placement.used_spec,) * (weight.ndim == 1 and bool(placement.until_used))
     # Without the barrier, the partitioner hands the gathered array to the weight's later users,
     # the backward pass among them, and so keeps it alive.
-    return reshard(jax.lax.optimization_barrier(weight), (held, placement.used_spec), (summed,))
+    weight = jax.lax.optimization_barrier(weight)
+    return reshard(weight, (held, placement.used_spec), (*backward, summed))
 
 
 def defer_gather(variable: nnx.Variable, placement: Placement) -> None:

@@ -11,7 +11,7 @@ import pytest
 from flax import nnx
 
 import cai_jax as cai
-from cai_jax.sharding import linear
+from cai_jax.sharding import overlap
 from tests import parity
 from tests.parity import SGD, assert_close, assert_parity, mesh_of
 from tests.toy_models import (
@@ -123,7 +123,7 @@ def test_all_five_axes():
 
 
 def test_matmuls_in_pieces(monkeypatch):
-    monkeypatch.setattr(linear, "_FEWEST_TOKENS", 32)
+    monkeypatch.setattr(overlap, "_FEWEST_TOKENS", 32)
     jax.clear_caches()  # a block's trace does not depend on that constant
     check(LLAMA, {"tensor": 2, "sequence": 2})
     jax.clear_caches()
