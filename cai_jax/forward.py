@@ -195,7 +195,7 @@ class Forward:
                 _, placement = placed[id(layer.kernel)]
                 if placement.tensor_dim is not None:
                     pin_linear(layer, placement.tensor_dim)
-        zero = self.layout.strategy.zero
+        zero = self.layout.strategy.zero if self.plan else self.layout.strategy.stage
         if splitting(self.layout.mesh, (ROW, *REPLICA_AXES) if zero >= 2 else (ROW,)):
             stacks = [node for node in nodes if isinstance(node, Stack)]
             in_a_block = {id(node) for _, node in nnx.iter_graph(stacks)}

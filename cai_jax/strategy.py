@@ -153,9 +153,25 @@ class Strategy:
         return self.offload == "all" or self.remat == "offload"
 
     @property
+    def stage(self) -> int:
+        """`zero`, but 2 for 1 if nothing is accumulated: they then differ only in their pacing."""
+        return 2 if self.zero == 1 and (self.microbatches or 1) == 1 else self.zero
+
+    @property
     def keeps_weights(self) -> bool:
         """Whether a block's backward pass finds its weights as the forward pass used them."""
         return self.zero < 3 and self.tensor_mode == "1d"
+
+    @property
+    def keeps_products(self) -> bool:
+        """Whether some block keeps its matmuls' results, but recomputes their operands."""
+        lightest = self.remat == "none" and not self.keeps_weights
+        return lightest or self.remat == "selective" or self.remat_share < 1
+
+    @property
+    def delays_weight_gradients(self) -> bool:
+        """Whether the schedule gives them a pass of their own."""
+        return self.pipeline_schedule == "zero_bubble" or "W" in "".join(self.pipeline_schedule)
 
     def _check_offload(self) -> None:
         if self.offload_dir is not None:

@@ -14,6 +14,7 @@ from cai_jax.compilation import program_bytes
 from cai_jax.hardware import virtual_h100s
 from cai_jax.hardware.costs import operations
 from cai_jax.hardware.hlo import Module, parse_arrays
+from cai_jax.hardware.traffic import received_bytes
 from cai_jax.pipeline.scopes import as_branch
 from tests.parity import mesh_of
 
@@ -38,7 +39,7 @@ def arrays_in(text):
 
 
 def without_mosaic(attention):
-    others = ("cross_entropy", "feed_forward", "norm", "quantize")
+    others = ("cross_entropy", "feed_forward", "norm", "quantize", "experts")
     return cai.Kernels(attention=attention, **dict.fromkeys(others, "xla"))
 
 
@@ -82,6 +83,25 @@ class H100Program:
         for transfer in self.transfers:
             totals[transfer.kind, transfer.in_loop] += transfer.size
         return totals
+
+    @property
+    def received(self):
+        return received_bytes(self.module, self.state.mesh.size)
+
+    def hidden_bytes(self, kind):
+        """What those collectives take that have a product running between their start and end."""
+        costs, total = operations(self.module), 0
+        for body in self.module.computations.values():
+            under_way, covered = set(), set()
+            for each in (each for each in body if each.name in costs):
+                if each.opcode.endswith("-done"):
+                    under_way.discard(each.operands[0])
+                elif costs[each.name].kind == "collective" and each.opcode.endswith("-start"):
+                    under_way.add(each.name)
+                elif costs[each.name].flops:
+                    covered |= under_way
+            total += received_bytes(self.module, self.state.mesh.size, covered)[kind]
+        return total
 
     def elements(self, kind, **where):
         """How many elements the collectives of one kind return, each loop counted once."""

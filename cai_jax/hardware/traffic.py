@@ -2,6 +2,7 @@
 
 import collections
 import re
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -19,11 +20,14 @@ _SHARES = {
 }
 
 
-def received_bytes(module: Module, devices: int) -> collections.Counter[str]:
-    """By the kind of collective, for one run of the program."""
+def received_bytes(
+    module: Module, devices: int, only: Container[str] | None = None
+) -> collections.Counter[str]:
+    """By the kind of collective, for one run of the program, or of `only` these instructions."""
     totals: Any = collections.Counter()
     for name, operation in operations(module).items():
-        if operation.kind != "collective" or module.instructions[name].opcode.endswith("-done"):
+        is_start = not module.instructions[name].opcode.endswith("-done")
+        if not (is_start and operation.kind == "collective" and (only is None or name in only)):
             continue
         for part in module.inside(module.instructions[name]):
             kind, size = (

@@ -17,6 +17,7 @@ from cai_jax.nn.activations import activate
 from cai_jax.nn.projections import is_plain
 from cai_jax.sharding.activations import shard_shape, token_spec, uneven_obstacle
 from cai_jax.sharding.context import EXPENSIVE, current_step, per_shard, tensor_axis
+from cai_jax.sharding.reshard import with_gradients_together
 from pallas_kernels import feed_forward as kernels
 from pallas_kernels import quantize
 from pallas_kernels.activations import Kind
@@ -41,24 +42,14 @@ def feed_forward(
         return down(activate(activation, *(layer(x) for layer in layers[:-1])))
     weights = [layer.kernel[...] for layer in layers]
     *biases, bias = (None if layer.bias is None else layer.bias[...] for layer in layers)
+    # XLA would put all weights' gradients off to the end, and hold their wide operands.
     if (step := current_step()) and step.mesh.size == 1:  # on a mesh it would force their reduction
-        x, weights = _with_gradients_together((x, weights))
+        x, weights = with_gradients_together((x, weights))
     if fp8.scales_of(down) is None:
         y = _fused(activation, x, weights, biases)
     else:
         y = fp8_feed_forward.fused(activation, x, weights, list(map(fp8.scales_of, layers)))
     return y if bias is None else y + bias
-
-
-@jax.custom_vjp
-def _with_gradients_together(arrays: Any) -> Any:
-    """XLA would put all weights' gradients off to the end, and hold their wide operands."""
-    return arrays
-
-
-_with_gradients_together.defvjp(
-    lambda arrays: (arrays, None), lambda _, gradients: (jax.lax.optimization_barrier(gradients),)
-)
 
 
 def _obstacle(x: Rows, layers: Sequence[Any], capability: tuple[int, ...]) -> str | None:

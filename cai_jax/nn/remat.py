@@ -13,7 +13,7 @@ from cai_jax.strategy import Strategy
 # All that can stand between a stored weight and the product that uses it.
 _REARRANGEMENTS = frozenset(
     ("optimization_barrier", "sharding_constraint", "transpose", "reshape", "broadcast_in_dim",
-     "concatenate", "pad", "slice", "split", "squeeze")
+     "concatenate", "pad", "slice", "split", "squeeze", "stack", "unstack", "stop_gradient")
 )  # fmt: skip
 
 

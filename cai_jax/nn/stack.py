@@ -97,7 +97,7 @@ def _run_block(
     # Any other object could change between two blocks and still compare equal.
     can_share = all(isinstance(value, _IMMUTABLE) for *_, value in constants)
     keeps_weights = strategy.keeps_weights and strategy.offload != "all"
-    description = _Call(remat, strategy.zero, keeps_weights, graphdef, structure, constants)
+    description = _Call(remat, strategy.stage, keeps_weights, graphdef, structure, constants)
     name = BLOCK if remat else PIPELINED_BLOCK
     run = _shared_trace(name) if can_share else _own_trace(name, description)
     output, changed = run(description if can_share else None, variables, arrays)

@@ -15,7 +15,7 @@ from jaxtyping import Array
 
 from cai_jax.sharding import overlap
 from cai_jax.sharding.activations import gathered_spec, stream_spec, token_spec
-from cai_jax.sharding.context import once_per_array, tensor_mode
+from cai_jax.sharding.context import axis_size, once_per_array, tensor_mode
 from cai_jax.sharding.mesh import TENSOR
 from cai_jax.sharding.reshard import reshard
 
@@ -32,7 +32,7 @@ class _ParallelDot(nnx.Module):
         (of_x, of_kernel), (batched, _) = dimensions
         kept = 0 if batched else min(of_x)  # the leading dimensions that the result has too
         is_cubic = kept >= min(max(x.ndim - len(of_x), 1), 2) and tensor_mode() == "3d"
-        # FP8 measures its operands in the passes that the pieces would leave dead.
+        # Pieces need a product that is plainly linear, which FP8's is not.
         count = overlap.count_pieces(x) if kept > 1 and self._is_stock else 1
 
         def dot(x: Array, kernel: Array) -> Array:
@@ -43,20 +43,15 @@ class _ParallelDot(nnx.Module):
             if is_cubic:
                 split, whole = _wide_specs(x, dims[0])
                 x = reshard(jax.lax.optimization_barrier(x), (split, whole), (split,))
+            if count > 1 and kernel.shape[self.split_dim] % axis_size(TENSOR) == 0:
+                return overlap.row(dot, dims, count, x, kernel)
             sums = dot(x, kernel)
-            y = reshard(sums, (stream_spec(sums),), (stream_spec(sums), gathered_spec(sums)))
-            return overlap.scattered(y, dot, x, kernel, dims, count)
+            return reshard(sums, (stream_spec(sums),), (stream_spec(sums), gathered_spec(sums)))
 
-        products = []
-
-        def gather(x: Array) -> Array:
-            whole, product = overlap.gathered(_gather(x), dot, x, kernel, count)
-            products.append(product)
-            return whole
-
+        if count > 1:
+            return overlap.column(_gather, dot, x, kernel, count)
         # Projections of one input, such as q, k and v, share one gather and one reduce-scatter.
-        gathered = once_per_array("gather", x, gather)
-        y = products[0] if products else dot(gathered, kernel)
+        y = dot(once_per_array("gather", x, _gather), kernel)
         if is_cubic:
             later = sum(dim not in of_kernel for dim in range(self.split_dim, kernel.ndim))
             split, whole = _wide_specs(y, y.ndim - later)

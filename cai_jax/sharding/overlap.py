@@ -1,20 +1,30 @@
-"""1D tensor parallelism's forward pass in pieces: one travels while another is multiplied.
+"""1D tensor parallelism's exchanges, hidden behind its matmuls.
 
-The gradient stays that of the whole product. Its exchanges can hide behind the kernels' gradients.
-Pieces need no collective-permute, which would keep a pipeline's stages from branching.
+One piece of the positions travels while another is multiplied, and a column layer's input gradient
+while its kernel's is computed. Pieces need no collective-permute, which would keep a pipeline's
+stages from branching.
 """
 
+import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array
 
-from cai_jax.sharding.activations import axes_in, shard_shape, stream_spec, token_spec
-from cai_jax.sharding.context import EXPENSIVE, axis_size
+from cai_jax.sharding.activations import (
+    axes_in,
+    shard_shape,
+    shards_first,
+    shards_joined,
+    stream_spec,
+    token_spec,
+)
+from cai_jax.sharding.context import EXPENSIVE, axis_size, current_step, once_per_array
 from cai_jax.sharding.mesh import SEQUENCE, TENSOR
-from cai_jax.sharding.reshard import constrain
+from cai_jax.sharding.reshard import constrain, with_gradients_together
 
 # A shorter matmul would spend its time on reading the kernel.
 _MOST_PIECES, _FEWEST_TOKENS = 4, 1024
@@ -30,53 +40,82 @@ def count_pieces(x: Array) -> int:
     return next((n for n in range(most, 1, -1) if positions % (n * axis_size(TENSOR)) == 0), 1)
 
 
-def gathered(whole: Array, dot: Dot, x: Array, kernel: Array, count: int) -> tuple[Array, Array]:
-    """`whole`, which is `x` gathered, and its product with a column layer's kernel."""
-    if count == 1:
-        return whole, dot(whole, kernel)
-    x, fixed = jax.lax.stop_gradient((constrain(x, [stream_spec(x)]), kernel))
-    inputs, products = _in_step(
-        lambda piece: constrain(piece, [stream_spec(x), token_spec(x)]),
-        lambda piece: dot(piece, fixed),
-        _pieces(x, count),
-    )
-    whole = _computed_as(whole, _joined(inputs))
-    return whole, _computed_as(dot(whole, kernel), checkpoint_name(_joined(products), EXPENSIVE))
-
-
-def scattered(
-    y: Array, dot: Dot, x: Array, kernel: Array, dims: tuple[int, int], count: int
+def column(
+    gather: Callable[[Array], Array], dot: Dot, x: Array, kernel: Array, count: int
 ) -> Array:
-    """`y`, a row layer's scattered product. `tensor` splits these `dims` of its operands."""
-    ranks = axis_size(TENSOR)
-    if count == 1 or kernel.shape[dims[1]] % ranks:
-        return y
+    """`dot(gather(x), kernel)`. Of the layers that read `x`, the first hides the exchanges."""
+    step, fixed, results = current_step(), jax.lax.stop_gradient(kernel), []
+    assert step
+    strategy = step.strategy
+
+    def first(x: Array) -> tuple[Array, Array]:
+        inputs, products = _gathered(dot, jax.lax.stop_gradient(x), fixed, count)
+        # Each shard of the tokens has a copy, so that `x` need not wait for the sum over them.
+        rows, positions = (axis_size(*axes_in(entry)) for entry in token_spec(x)[:2])
+        copies = jax.lax.broadcast(kernel, (rows * positions,))
+        if not strategy.delays_weight_gradients:
+            x, copies = with_gradients_together((x, copies))
+        # To gather the pieces again without their products, a checkpoint would keep those twice.
+        whole = gather(x) if strategy.keeps_products else _computed_as(gather(x), inputs)
+        shards = shards_first(jax.lax.stop_gradient(whole), rows, positions)
+        of_kernel = jax.vmap(dot, spmd_axis_name=axes_in(*token_spec(x)) or None)(shards, copies)
+        results.append((dot(whole, fixed) + shards_joined(of_kernel, rows), products))
+        return whole, inputs
+
+    whole, inputs = once_per_array("pieces", x, first)
+    meant, y = results[0] if results else (dot(whole, kernel), dot(inputs, fixed))
+    return _computed_as(meant, checkpoint_name(y, EXPENSIVE))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def row(dot: Dot, dims: tuple[int, int], count: int, x: Array, kernel: Array) -> Array:
+    """The product as the stream is split. `tensor` splits these `dims` of its operands evenly."""
+    y = jax.eval_shape(dot, x, kernel)
 
     def by_rank(array: Array, dim: int) -> Array:
-        return array.reshape(*array.shape[:dim], ranks, -1, *array.shape[dim + 1 :])
+        return array.reshape(*array.shape[:dim], axis_size(TENSOR), -1, *array.shape[dim + 1 :])
+
+    def on_a_rank(piece: Array, kernel: Array) -> Array:
+        return constrain(dot(piece, kernel), [token_spec(y)])
 
     def addends(piece: Array) -> Array:
         """Apart, since the compiler would sum a plain product's at once."""
-        each = jax.vmap(
-            lambda *operands: constrain(dot(*operands), [token_spec(y)]),
-            dims,
-            0,
-            spmd_axis_name=TENSOR,
-        )
-        return each(by_rank(piece, dims[0]), by_rank(kernel, dims[1]))
+        operands = map(by_rank, (piece, kernel), dims)
+        return jax.vmap(on_a_rank, dims, spmd_axis_name=TENSOR)(*operands)
 
-    x, kernel = jax.lax.stop_gradient((x, kernel))
-    _, sums = _in_step(
-        addends,
-        lambda parts: constrain(jax.lax.reduce_sum(parts, (0,)), [stream_spec(y)]),
-        _pieces(x, count),
+    def scatter(parts: Array) -> Array:
+        return constrain(jax.lax.reduce_sum(parts, (0,)), [stream_spec(y)])
+
+    sums = _joined(_in_step(addends, scatter, _pieces(x, count))[1])
+    return checkpoint_name(constrain(sums, [stream_spec(y)]), EXPENSIVE)
+
+
+def _row_backward(dot: Dot, _: Any, count: int, operands: Any, dy: Array) -> tuple[Array, Array]:
+    x, kernel = operands
+
+    def transposed(piece: Array, kernel: Array) -> Array:
+        like = jax.ShapeDtypeStruct((*piece.shape[:2], *x.shape[2:]), x.dtype)
+        return jax.linear_transpose(lambda x: dot(x, kernel), like)(piece)[0]
+
+    whole, dx = _gathered(transposed, dy, kernel, count)
+    return dx, *jax.linear_transpose(functools.partial(dot, x), kernel)(whole)
+
+
+row.defvjp(lambda *arguments: (row.fun(*arguments), arguments[3:]), _row_backward)
+
+
+def _gathered(dot: Dot, x: Array, kernel: Array, count: int) -> tuple[Array, Array]:
+    inputs, products = _in_step(
+        lambda piece: constrain(piece, [stream_spec(x), token_spec(x)]),
+        lambda piece: dot(piece, kernel),
+        _pieces(constrain(x, [stream_spec(x)]), count),
     )
-    return _computed_as(y, checkpoint_name(constrain(_joined(sums), [stream_spec(y)]), EXPENSIVE))
+    return _joined(inputs), _joined(products)
 
 
 @jax.custom_jvp
 def _computed_as(meant: Array, equal: Array) -> Array:
-    """Has the gradient of `meant`, whose own computation becomes dead code."""
+    """Has the value of `equal` and the gradient of `meant`, which becomes dead code."""
     return equal
 
 

@@ -30,3 +30,14 @@ def reshard(
 def _reshard_jvp(forward: Any, backward: Any, primals: Any, tangents: Any) -> tuple[Array, Array]:
     # Transposing the tangent's constraints reverses their order.
     return constrain(primals[0], forward), constrain(tangents[0], backward[::-1])
+
+
+@jax.custom_vjp
+def with_gradients_together(arrays: Any) -> Any:
+    """The backward pass goes on with none of their gradients until it has them all."""
+    return arrays
+
+
+with_gradients_together.defvjp(
+    lambda arrays: (arrays, None), lambda _, gradients: (jax.lax.optimization_barrier(gradients),)
+)
