@@ -15,3 +15,9 @@ def test_a_pipeline_reaches_the_same_loss(capsys):
     runpy.run_path(str(EXAMPLES / "pipeline.py"))["main"](["1f1b"])
     alone, pipelined = map(float, re.findall(r"loss ([\d.]+)", capsys.readouterr().out))
     assert pipelined == alone < 0.5
+
+
+def test_experts_learn_a_product(capsys):
+    runpy.run_path(str(EXAMPLES / "experts.py"))
+    first, *_, last = map(float, re.findall(r"error (\S+)", capsys.readouterr().out))
+    assert last < first / 5

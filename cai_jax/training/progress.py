@@ -61,6 +61,8 @@ class ProgressLines(Hook):
 
     def _figures(self, run: Run, step: int) -> str:
         figures = [f"loss {self._recent[-1]['loss']:.4f}"]
+        if load := self._recent[-1].get("expert_load_max"):
+            figures.append(f"busiest expert {load:.1f}x")
         if tokens := self._typical("tokens_per_second"):
             figures.append(f"{tokens:,.0f} tokens/s")
         elif rows := self._typical("rows_per_second"):
