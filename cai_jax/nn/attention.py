@@ -68,7 +68,7 @@ def attention(
     def on_whole_rows(q: Array, k: Array, v: Array, documents: Any, mask: Any, key: Any) -> Array:
         if kernel:
             return with_padding_last(kernel, q, k, v, documents, mask)
-        spans = spans_of(*q.shape[:2], pattern, documents, mask).keys_of_query
+        spans = spans_of(len(q), q.shape[1], pattern, documents, mask).keys_of_query
         places = jnp.arange(q.shape[1])[None]
         places = places if mask is None else jnp.where(mask, real_tokens_before(mask)[:, :-1], -1)
         options = {"scale": pattern.scale, "dropout_rate": dropout_rate}

@@ -112,8 +112,7 @@ def _flops(program: core.Jaxpr) -> Iterator[float]:
             depth = math.prod(first[axis] for axis in params["dimension_numbers"][0][0])
             yield 2 * math.prod(result) * depth
         elif name == "ragged_dot_general":  # each row meets one group's weights
-            columns = shape_of(eqn.invars[1]).shape[-1] if len(result) > 2 else result[-1]
-            yield 2 * math.prod(first) * columns
+            yield 2 * math.prod(first) * shape_of(eqn.outvars[0]).shape[-1]
         elif name == "conv_general_dilated":
             kernel = shape_of(eqn.invars[1]).shape
             features = kernel[params["dimension_numbers"].rhs_spec[0]]

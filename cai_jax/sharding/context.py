@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-from jax import P
 from jax.extend import core
 from jax.sharding import Mesh
 
@@ -74,7 +73,7 @@ def tensor_mode() -> str:
     return step.strategy.tensor_mode if step and axis_size(ROW) > 1 else "1d"
 
 
-def per_shard(function: Callable[..., Any], in_specs: tuple[P, ...], out_specs: Any) -> Any:
+def per_shard(function: Callable[..., Any], in_specs: tuple[Any, ...], out_specs: Any) -> Any:
     """`function` run on each device's own part, which is how kernels meet the mesh.
 
     Differentiate only functions without collectives through this: a bare psum transposes wrongly.

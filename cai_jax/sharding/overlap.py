@@ -98,7 +98,7 @@ def _row_backward(dot: Dot, _: Any, count: int, operands: Any, dy: Array) -> tup
         return jax.linear_transpose(lambda x: dot(x, kernel), like)(piece)[0]
 
     whole, dx = _gathered(transposed, dy, kernel, count)
-    return dx, *jax.linear_transpose(functools.partial(dot, x), kernel)(whole)
+    return dx, jax.linear_transpose(functools.partial(dot, x), kernel)(whole)[0]
 
 
 row.defvjp(lambda *arguments: (row.fun(*arguments), arguments[3:]), _row_backward)
