@@ -23,7 +23,7 @@ from cai_jax.sharding.inference import infer_dims
 from cai_jax.sharding.linear import pin_linear
 from cai_jax.sharding.mesh import PIPELINE, REPLICA_AXES, ROW, splitting
 from cai_jax.sharding.reshard import constrain
-from cai_jax.sharding.windows import with_whole_windows
+from cai_jax.sharding.safe_layouts import with_safe_layouts
 from cai_jax.zero.gather import defer_gather, gather
 from cai_jax.zero.placement import Placement
 from cai_jax.zero.spaces import to_device
@@ -58,7 +58,7 @@ class Forward:
         arguments = params, frozen, buffers, batch, fp8_scales
         if self.layout.mesh.size == self.layout.mesh.shape[PIPELINE]:
             return self._run(*arguments)
-        return with_whole_windows(self._run, *arguments)
+        return with_safe_layouts(self._run, *arguments)
 
     def _run(
         self, params: Arrays, frozen: Arrays, buffers: Arrays, batch: PyTree, fp8_scales: Any

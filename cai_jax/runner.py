@@ -150,6 +150,13 @@ def _with_advice(strategy: Strategy) -> Iterator[None]:
         if any(name in str(error) for name in dict(strategy.xla_options)):
             raise UsageError(f"XLA refuses one of the xla_options: {error}") from error
         raise
+    except NotImplementedError as error:
+        if "custom_lin" in str(error):
+            error.add_note(
+                'jax.jvp cannot pass our kernels. Choose "xla" for each in cai.Kernels, with '
+                'tensor_overlap=False, and sequence_mode="all_to_all".'
+            )
+        raise
     except TypeError as error:
         if strategy.precision != "fp32" and "float16" in str(error):
             error.add_note(

@@ -48,6 +48,7 @@ class Kernels:
         attention: "flash" is "auto" without the last resort, XLA.
         attention_tiles: For `attention="mosaic"`, a name in `pallas_kernels.flash_attention.TILES`.
         loss_chunk: How many tokens' logits the fused loss holds at once.
+        tensor_overlap: Whether 1D tensor parallelism multiplies in pieces, to hide its exchanges.
     """
 
     attention: Literal["auto", "flash", "cudnn", "mosaic", "xla"] = "auto"
@@ -58,6 +59,7 @@ class Kernels:
     experts: Literal["auto", "mosaic", "xla"] = "auto"
     attention_tiles: str | None = None
     loss_chunk: int | None = None
+    tensor_overlap: Literal[True, False] = True
 
     def __post_init__(self) -> None:
         _check_fields(self)

@@ -55,7 +55,7 @@ def test_a_strategy_is_frozen():
         ("xla_options = 'fast'", "must map names"),
         ("kernels.attention_tiles = 'wide'", 'attention="mosaic"'),
         ("kernels = 'xla'", "cai.Kernels"),
-        ("kernels.attention = 'flash'", "'cudnn'"),
+        ("kernels.attention = 'triton'", "'cudnn'"),
         ("loss_scale.initial = 4", 'precision="fp16"'),
         ("loss_scale.minimum = 1e9", "minimum <= initial"),
         ("loss_scale.backoff_factor = 2", "backoff_factor < 1"),

@@ -152,9 +152,12 @@ class MoE(nnx.Module):
         try:
             self.tokens.set_value(tokens)
             self.sums.set_value(jnp.concatenate(sums))
-        except flax.errors.TraceContextError:  # a jitted function may close over a trained model
+        except flax.errors.TraceContextError as error:  # jit may close over a trained model
             if self.deterministic is False:
-                raise
+                raise UsageError(
+                    "In training, an MoE records its routing, which it cannot do under a JAX "
+                    "transform. Use the NNX one and pass it the layer, or call an nnx.clone."
+                ) from error
         return kept, gates
 
 
@@ -174,6 +177,8 @@ def router_losses(
     """
     layers = _layers(model)
     packed = [layer.sums[...] for layer in layers]
+    if pooled and len({each.shape for each in packed}) > 1:
+        raise UsageError("pooled=True needs equally many experts in every layer; leave it out.")
     if pooled:
         packed = [jnp.stack(packed).sum(0)]
     even, squares = [], []

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float32, Int, Key
 
@@ -129,15 +130,15 @@ def _attend(ring: Ring, q: Heads, k: Heads, v: Heads) -> Heads:
 def _forward(ring: Ring, q: Heads, k: Heads, v: Heads) -> tuple[Heads, Any]:
     mask_at = ring.masks(q)
 
-    def merge(turn: Index, so_far: Any, k: Heads, v: Heads) -> Any:
+    def visit(turn: Index, so_far: Any, k: Heads, v: Heads) -> Any:
         part, own = ring.forward(turn, mask_at(turn), q, k, v)
         if so_far is None:
-            return part.astype(jnp.float32), own
+            return (part.astype(jnp.float32), own), []
         output, earlier = so_far
         lse = jnp.logaddexp(earlier, own)
-        return output * _share_of(earlier, lse) + part * _share_of(own, lse), lse
+        return (output * _share_of(earlier, lse) + part * _share_of(own, lse), lse), []
 
-    output, lse = _go_round(merge, k, v)
+    (output, lse), _ = _go_round(visit, k, v)
     output, lse = (checkpoint_name(x, EXPENSIVE) for x in (output.astype(q.dtype), lse))
     return output, (ring, q, k, v, output, lse)
 
@@ -146,30 +147,36 @@ def _backward(residuals: Any, d_output: Heads) -> tuple[Heads | None, ...]:
     ring, q, k, v, output, lse = residuals
     mask_at = ring.masks(q)
 
-    def add(turn: Index, so_far: Any, k: Heads, v: Heads) -> Any:
-        parts = ring.backward(turn, mask_at(turn), (q, k, v), output, lse, d_output)
-        if so_far is None:
-            return [part.astype(jnp.float32) for part in parts]
-        # The keys' sums follow them a turn behind, and so travel while the kernel runs.
-        return list(map(jnp.add, (so_far[0], *_passed_on(so_far[1:])), parts))
+    def visit(turn: Index, so_far: Any, k: Heads, v: Heads) -> Any:
+        dq, *dkv = ring.backward(turn, mask_at(turn), (q, k, v), output, lse, d_output)
+        return dq.astype(jnp.float32) if so_far is None else so_far + dq, dkv
 
-    dq, dk, dv = (each.astype(q.dtype) for each in _go_round(add, k, v))
-    return None, dq, *_passed_on((dk, dv))
+    dq, dkv = _go_round(visit, k, v)
+    return None, dq.astype(q.dtype), *_passed_on([each.astype(q.dtype) for each in dkv])
 
 
 _attend.defvjp(_forward, _backward)
 
 
-def _go_round[T](visit: Callable[[Index, T | None, Heads, Heads], T], k: Heads, v: Heads) -> T:
-    """A loop, since the scheduler could fetch all keys at once if the turns were written out."""
+def _go_round(visit: Callable[..., Any], k: Heads, v: Heads) -> tuple[Any, list[Array]]:
+    """Calls `visit(turn, result, k, v) -> result, addends` with each device's keys and values.
 
-    def take_turn(turn: Index, carry: Any) -> Any:
-        so_far, visitors = carry
-        return visit(turn, so_far, *visitors), _passed_on(visitors)
+    Returns:
+        The last result, and the sums of the addends of the next device's keys. Those sums follow
+        their keys a turn behind, and so they too travel while a kernel runs.
+    """
 
-    carry, last = take_turn(0, (None, (k, v))), _size() - 1
-    so_far, visitors = jax.lax.fori_loop(1, last, take_turn, carry) if last > 1 else carry
-    return visit(last, so_far, *visitors)
+    def take_turn(turn: Index, carry: Any, is_last: bool = False) -> Any:
+        result, sums, visitors = carry
+        arrived = _passed_on(sums if is_last else sums + visitors)
+        result, addends = visit(turn, result, *visitors)
+        earlier = arrived[: len(sums)] or [jnp.zeros((), jnp.float32)] * len(addends)
+        return result, list(map(jnp.add, earlier, addends)), arrived[len(sums) :]
+
+    # A loop, since the scheduler could fetch all keys at once if the turns were written out.
+    carry, last = take_turn(0, (None, [], [k, v])), _size() - 1
+    carry = jax.lax.fori_loop(1, last, take_turn, carry) if last > 1 else carry
+    return take_turn(last, carry, is_last=True)[:2]
 
 
 def _share_of(part: PerQuery, whole: PerQuery) -> Float32[Array, "batch length heads 1"]:
@@ -177,8 +184,17 @@ def _share_of(part: PerQuery, whole: PerQuery) -> Float32[Array, "batch length h
     return jnp.exp(part - jnp.where(whole > -jnp.inf, whole, 0)).mT[..., None]
 
 
-def _passed_on[T](arrays: T) -> T:
-    return jax.lax.ppermute(arrays, SEQUENCE, [(i, (i + 1) % _size()) for i in range(_size())])
+def _passed_on(arrays: list[Array]) -> list[Array]:
+    """As one message: XLA has one permute under way at a time, and the rest would be waited for."""
+    if not arrays:
+        return []
+    is_mixed = len({x.dtype for x in arrays}) > 1
+    parts = [x.view(jnp.uint16) if is_mixed else x for x in arrays]
+    pairs = [(i, (i + 1) % _size()) for i in range(_size())]
+    message = jax.lax.ppermute(jnp.concatenate(parts, axis=-1), SEQUENCE, pairs)
+    ends = np.cumsum([part.shape[-1] for part in parts])[:-1]
+    arrived = zip(jnp.split(message, ends, axis=-1), arrays, strict=True)
+    return [part.view(x.dtype) if is_mixed else part for part, x in arrived]
 
 
 def _balanced(x: Heads) -> Heads:

@@ -14,7 +14,7 @@ from jax import P
 from jax.extend import core
 
 from cai_jax.dataflow import Dataflow, bind, constants, read, shape_of, whole
-from cai_jax.sharding.activations import shards_first
+from cai_jax.sharding.activations import axes_in, shards_first
 from cai_jax.sharding.context import axis_size
 from cai_jax.sharding.mesh import SEQUENCE
 
@@ -58,6 +58,8 @@ def with_partial_sums(
             if (eqn := flow.producer(var)) is None:
                 return None
             name = eqn.primitive.name
+            if name == "sharding_constraint" and set(axes) & set(_named_axes(eqn)):
+                return None  # it still has tokens, so a sum further back is not over them
             operands: list[Any] = [None]
             if name in _LINEAR:
                 operands = [
@@ -86,6 +88,11 @@ def with_partial_sums(
         return outputs
 
     return jax.make_jaxpr(rewritten)(*program.in_avals)
+
+
+def _named_axes(constraint: core.JaxprEqn) -> tuple[str, ...]:
+    spec = constraint.params["sharding"].spec
+    return axes_in(*(entry for entry in spec if entry is not P.UNCONSTRAINED))
 
 
 def _split(addends: Any, axes: tuple[str, ...]) -> Any:

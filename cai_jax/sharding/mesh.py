@@ -83,9 +83,11 @@ def step_mesh(mesh: Mesh, strategy: Strategy) -> Mesh:
     if size not in by_size:
         form = {"2d": "q x q", "2.5d": f"q x q x tensor_depth={depth}", "3d": "q x q x q"}[mode]
         sizes = [str(each) for each in by_size if each > 1]
+        depths = [size // side**2 for side in range(2, size) if size % side**2 == 0]
+        other = f"tensor_depth={depths[-1]}" if depths and mode == "2.5d" else 'tensor_mode="1d"'
         raise UsageError(
             f'tensor_mode="{mode}" needs {form} devices, and tensor={size} is not that; use '
-            f'{", ".join(sizes[:3])} or another such size, or tensor_mode="1d".'
+            f"{', '.join(sizes[:3])} or another such size, or {other}."
         )
     return _auto_mesh(mesh.devices.reshape(*mesh.devices.shape[:-1], *by_size[size]), _GRID_AXES)
 

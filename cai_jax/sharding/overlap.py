@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
+from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array
 
 from cai_jax.sharding.activations import (
@@ -33,7 +34,8 @@ type Dot = Callable[[Array, Array], Array]
 
 
 def count_pieces(x: Array) -> int:
-    if TENSOR not in axes_in(stream_spec(x)[1]):
+    step = current_step()
+    if not (step and step.strategy.kernels.tensor_overlap and TENSOR in axes_in(stream_spec(x)[1])):
         return 1
     rows, positions, *_ = shard_shape(x, token_spec(x))
     most = min(rows * positions // _FEWEST_TOKENS, _MOST_PIECES)
@@ -51,20 +53,37 @@ def column(
     def first(x: Array) -> tuple[Array, Array]:
         inputs, products = _gathered(dot, jax.lax.stop_gradient(x), fixed, count)
         # Each shard of the tokens has a copy, so that `x` need not wait for the sum over them.
-        rows, positions = (axis_size(*axes_in(entry)) for entry in token_spec(x)[:2])
-        copies = jax.lax.broadcast(kernel, (rows * positions,))
+        copies = jax.lax.broadcast(kernel, (axis_size(*axes_in(*token_spec(x))),))
         if not strategy.delays_weight_gradients:
             x, copies = with_gradients_together((x, copies))
         # To gather the pieces again without their products, a checkpoint would keep those twice.
         whole = gather(x) if strategy.keeps_products else _computed_as(gather(x), inputs)
-        shards = shards_first(jax.lax.stop_gradient(whole), rows, positions)
-        of_kernel = jax.vmap(dot, spmd_axis_name=axes_in(*token_spec(x)) or None)(shards, copies)
-        results.append((dot(whole, fixed) + shards_joined(of_kernel, rows), products))
+        results.append((_product(dot, whole, kernel, copies), products))
         return whole, inputs
 
     whole, inputs = once_per_array("pieces", x, first)
     meant, y = results[0] if results else (dot(whole, kernel), dot(inputs, fixed))
     return _computed_as(meant, checkpoint_name(y, EXPENSIVE))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _product(dot: Dot, x: Array, kernel: Array, copies: Array) -> Array:
+    """The kernel's gradient goes to its `copies`."""
+    return dot(x, kernel)
+
+
+def _through_copies(dot: Dot, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (x, kernel, _), (dx, _, d_copies), parts = primals, tangents, []
+    if not isinstance(dx, SymbolicZero):
+        parts.append(dot(dx, kernel))
+    if not isinstance(d_copies, SymbolicZero):
+        rows, positions = (axis_size(*axes_in(entry)) for entry in token_spec(x)[:2])
+        by_shard = jax.vmap(dot, spmd_axis_name=axes_in(*token_spec(x)) or None)
+        parts.append(shards_joined(by_shard(shards_first(x, rows, positions), d_copies), rows))
+    return dot(x, kernel), functools.reduce(jnp.add, parts)
+
+
+_product.defjvp(_through_copies, symbolic_zeros=True)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
@@ -119,7 +138,7 @@ def _computed_as(meant: Array, equal: Array) -> Array:
     return equal
 
 
-_computed_as.defjvp(lambda primals, tangents: (primals[1], tangents[0]))
+_computed_as.defjvp(lambda primals, tangents: (_computed_as(*primals), tangents[0]))
 
 
 def _in_step(

@@ -1,11 +1,13 @@
 """A change of sharding whose collective, and whose gradient's collective, is fixed."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 from jax import P
+from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Shaped
 
 
@@ -32,12 +34,16 @@ def _reshard_jvp(forward: Any, backward: Any, primals: Any, tangents: Any) -> tu
     return constrain(primals[0], forward), constrain(tangents[0], backward[::-1])
 
 
-@jax.custom_vjp
+@jax.custom_jvp
 def with_gradients_together(arrays: Any) -> Any:
     """The backward pass goes on with none of their gradients until it has them all."""
     return arrays
 
 
-with_gradients_together.defvjp(
-    lambda arrays: (arrays, None), lambda _, gradients: (jax.lax.optimization_barrier(gradients),)
-)
+@functools.partial(with_gradients_together.defjvp, symbolic_zeros=True)
+def _tie_tangents(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    leaves, structure = jax.tree.flatten(tangents[0])
+    # Tying a frozen weight's would make the backward pass compute it.
+    wanted = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, SymbolicZero)}
+    tied = jax.lax.optimization_barrier(wanted)
+    return primals[0], jax.tree.unflatten(structure, itertools.starmap(tied.get, enumerate(leaves)))

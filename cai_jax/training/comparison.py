@@ -5,8 +5,10 @@ import math
 from collections.abc import Iterator
 
 from cai_jax.errors import UsageError
+from cai_jax.sharding.mesh import DATA
 from cai_jax.training.benchmark import Result, benchmark
 from cai_jax.training.options import BenchmarkOptions
+from cai_jax.training.recipe import mesh_for
 from cai_jax.training.settings import Settings
 from cai_jax.training.workload import devices_for
 
@@ -23,10 +25,11 @@ def compare(settings: Settings) -> Iterator[tuple[str, Result | str]]:
     if fixed := [name for name in _MODE_FIELDS if name in options.strategy]:
         raise UsageError(f"--compare tries each {fixed[0]}; leave that out.")
     size = options.tp * options.sp
-    size = size if size > 1 else len(devices_for(options)) // (options.pp * options.ep)
+    size = size if size > 1 else mesh_for(options, devices_for(options)).shape[DATA]
     if size < 2:
         raise UsageError("--compare needs several devices; set --devices, or --virtual.")
-    rows = settings.get("batch_size", size * options.strategy.get("microbatches", 1))
+    fewest = size * options.strategy.get("microbatches", 1)
+    rows = settings.get("batch_size", fewest)
     base, is_first = dataclasses.replace(options, tp=1, sp=1, batch_size=rows), True
     for name, axis, fields in _modes(size):
         try:
@@ -37,7 +40,9 @@ def compare(settings: Settings) -> Iterator[tuple[str, Result | str]]:
                 raise
             yield name, str(error)
         is_first = False
-    if rows % (size * options.strategy.get("microbatches", 1)) == 0:
+    if rows % fewest:
+        yield "data", f"Its rows do not divide; use a multiple of {fewest} for -b."
+    else:
         yield "data", benchmark(dataclasses.replace(base, batch_size=rows // size))
 
 

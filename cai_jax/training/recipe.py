@@ -38,6 +38,8 @@ def mesh_for(options: StepOptions, devices: list[jax.Device]) -> Mesh:
 
 def strategy_for(options: StepOptions, mesh: Mesh, default_precision: str) -> Strategy:
     strategy = Strategy.from_dict({"precision": default_precision} | options.strategy)
+    if strategy.tensor_mode != "1d" and options.tp == 1:
+        raise UsageError(f"--tensor_mode {strategy.tensor_mode} needs --tp; set that, or use 1d.")
     step_mesh(mesh, strategy)  # refuses a size that makes no grid, before anything is downloaded
     if options.batch_size % (strategy.microbatches or 1):
         raise UsageError(

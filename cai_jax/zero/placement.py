@@ -15,6 +15,7 @@ from jaxtyping import Array
 
 from cai_jax.hardware import is_virtual
 from cai_jax.sharding.mesh import PIPELINE, TENSOR, extent, splitting
+from cai_jax.sharding.reshard import constrain
 from cai_jax.sharding.tensor import Splits
 from cai_jax.zero import halves
 from cai_jax.zero.disk import DiskArray
@@ -265,7 +266,9 @@ def _cast_and_pad(placement: Placement, x: Array) -> Array:
 
 
 def _repad(old: Placement, new: Placement, x: Array) -> Array:
-    return new.pad(old.unpad(x))
+    # One change at a time: XLA aborts where two axes of unequal sizes trade dimensions.
+    x = constrain(old.unpad(x), [old.compute_spec, new.compute_spec])
+    return new.pad(x)
 
 
 def _convert(

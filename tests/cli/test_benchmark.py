@@ -25,6 +25,7 @@ def test_compare_gives_every_mode_the_same_batch_or_a_reason(cai):
     tiny = "benchmark -c tiny --set num_hidden_layers=1 -l 16 --steps 1 --compare"
     results = json.loads(cai(f"{tiny} -b 3 --devices 4 --json").out)
     assert "use a multiple of 2" in results.pop("tensor 2d")
+    assert "use a multiple of 4" in results.pop("data")
     assert list(results) == ["tensor 1d", "sequence ring", "sequence all_to_all"]
     assert all(each["rows"] == 3 and each["received_bytes"] for each in results.values())
     assert "leave that out" in cai(f"{tiny} --tensor_mode 2d").err

@@ -66,12 +66,10 @@ def test_memory_follows_a_devices_share_of_the_positions(mode):
 
 def test_a_ring_passes_keys_and_values_on_while_its_kernels_run():
     program, heads = long_rows(8, "ring"), 2 * 8192 * WIDTH
-    # Keys and values go round twice, and their gradients once, in fp32.
-    round_trips, balancing = 7 * (2 + 2 + 4) * heads, 8 * heads
-    assert program.received["collective-permute"] == pytest.approx(
-        round_trips + balancing, rel=0.01
-    )
-    assert program.hidden_bytes("collective-permute") >= round_trips - 4 * heads
+    # Keys and values go round twice, less a first step that is shared, and their gradients in fp32.
+    round_trips, exposed = (13 * 2 + 7 * 4) * heads, (2 + 8) * heads  # going home, and balancing
+    assert program.received["collective-permute"] == pytest.approx(round_trips + exposed, rel=0.01)
+    assert program.hidden_bytes("collective-permute") >= round_trips
     assert "flash_attention_backward" in program.text
 
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
@@ -17,8 +18,10 @@ from tests.parity import SGD, assert_close, assert_parity, mesh_of
 from tests.toy_models import (
     ConvBlock,
     ConvNet,
+    Mlp,
     Transformer,
     image_batches,
+    squared_error,
     token_batches,
     token_loss,
 )
@@ -122,11 +125,56 @@ def test_all_five_axes():
     subprocess.run([sys.executable, "-c", program], env=environment, check=True, timeout=600)
 
 
-def test_matmuls_in_pieces(monkeypatch):
-    monkeypatch.setattr(overlap, "_FEWEST_TOKENS", 32)
+@pytest.fixture
+def small_pieces(monkeypatch):
+    monkeypatch.setattr(overlap, "_FEWEST_TOKENS", 16)
     jax.clear_caches()  # a block's trace does not depend on that constant
-    check(LLAMA, {"tensor": 2, "sequence": 2})
+    yield
     jax.clear_caches()
+
+
+def test_matmuls_in_pieces_with_first_and_second_derivatives(small_pieces):
+    def with_a_penalty(model, batch):
+        return jax.grad(lambda x: (model(x) ** 2).sum())(batch["x"]) ** 2
+
+    check(LLAMA, {"tensor": 2, "sequence": 2, "data": 2}, zero=3, remat="selective")
+    model_fn = functools.partial(Mlp, 8, 12, 8)
+    assert_parity(model_fn, with_a_penalty, sequences(4, 8), mesh_of(tensor=2))
+
+
+def sequences(rows, length, width=8):
+    draw = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
+    return [{name: draw((rows, length, width)) for name in "xy"} for _ in range(2)]
+
+
+def test_a_users_experts_after_a_bias_in_a_pipeline():
+    def model_fn():
+        rngs = nnx.Rngs(0)
+        layers = ((nnx.LayerNorm(8, rngs=rngs), cai.nn.MoE(8, 12, 4, rngs=rngs)) for _ in range(2))
+        return nnx.Sequential(cai.Stack([nnx.Sequential(*each) for each in layers]))
+
+    mesh = mesh_of(pipeline=2, data=2, tensor=2)
+    assert_parity(model_fn, squared_error, sequences(4, 8), mesh, microbatches=2)
+
+
+def test_inferred_layouts_on_axes_of_unequal_sizes():
+    def model_fn():
+        return nnx.MultiHeadAttention(3, 12, decode=False, rngs=nnx.Rngs(0))
+
+    assert_parity(model_fn, squared_error, sequences(6, 6, 12), mesh_of(sequence=3, tensor=2))
+
+
+@pytest.mark.parametrize(
+    ("length", "operation"),
+    [(8, lambda x: x.at[:, 1:4].set(0.0).at[:, -1].add(1.0)), (7, lambda x: jnp.sort(x, 1))],
+    ids=["updates", "sort"],
+)
+def test_operations_along_split_positions(length, operation):
+    def model_fn():
+        first, last = (nnx.Linear(8, 8, rngs=nnx.Rngs(seed)) for seed in (0, 1))
+        return cai.Stack([first, operation, last])
+
+    assert_parity(model_fn, squared_error, sequences(4, length), mesh_of(sequence=4))
 
 
 def windowed():

@@ -8,6 +8,7 @@ from jax.sharding import Mesh
 from cai_jax import hardware
 from cai_jax.compilation import compiler_options
 from cai_jax.nn import backends
+from cai_jax.sharding.mesh import TENSOR
 from cai_jax.strategy import Strategy
 from cai_jax.training.settings import merge_tables
 from pallas_kernels.flash_attention import TILES
@@ -43,6 +44,8 @@ def candidates(given: Strategy, mesh: Mesh) -> Iterator[Change]:
                 yield {"kernels": {operation: backend}}
     if kernels.loss_chunk is None:
         yield from ({"kernels": {"loss_chunk": tokens}} for tokens in _LOSS_CHUNKS)
+    if mesh.shape[TENSOR] > 1 and given.tensor_mode == "1d" and kernels.tensor_overlap:
+        yield {"kernels": {"tensor_overlap": False}}
     if given.remat == "auto":  # it recomputes the least, but moving less memory can beat that
         yield from ({"remat": remat} for remat in ("selective", "full"))
     if device.platform == "gpu":
