@@ -63,7 +63,7 @@ def column(
 
     whole, inputs = once_per_array("pieces", x, first)
     meant, y = results[0] if results else (dot(whole, kernel), dot(inputs, fixed))
-    return _computed_as(meant, checkpoint_name(y, EXPENSIVE))
+    return checkpoint_name(_computed_as(meant, y), EXPENSIVE)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
