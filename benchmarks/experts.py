@@ -41,7 +41,7 @@ class Dense(nnx.Module):
 def prepare(build: Callable[[], Any], shape: tuple[int, ...], backend: Any) -> Callable[[], float]:
     """Compiles, and returns what gives the median milliseconds."""
     mesh = cai.make_mesh(devices=jax.devices()[:1])
-    strategy = cai.Strategy(remat="none", kernels=cai.Kernels(experts=backend))
+    strategy = cai.Strategy(remat="none", kernels=cai.Kernels(experts=backend, prefer_mosaic=True))
 
     def create() -> tuple[Any, jax.Array]:
         nnx.update(layer := build(), jax.tree.map(jnp.bfloat16, nnx.state(layer, nnx.Param)))
@@ -82,7 +82,9 @@ def contenders(name: str, tokens: int, backends: list[str]) -> dict[str, Callabl
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--backends", nargs="+", choices=["mosaic", "xla"], default=["mosaic"])
+    parser.add_argument(
+        "--backends", nargs="+", choices=["mosaic", "xla"], default=["mosaic", "xla"]
+    )
     parser.add_argument("--tokens", type=int, default=16384)
     options = parser.parse_args()
     for name in options.shapes:

@@ -51,7 +51,7 @@ COLOSSAL_AI = (
 )
 CONTENDERS = {
     "library": Contender("library", "auto", "pip install .", precisions=WITH_FP8),
-    "library-no-mosaic": Contender("library", "no-mosaic", "pip install .", precisions=WITH_FP8),
+    "library-mosaic": Contender("library", "mosaic", "pip install .", precisions=WITH_FP8),
     "cai-train": Contender("cai_train", "auto", "pip install '.[cli]'", precisions=WITH_FP8),
     "plain-jax": Contender("plain_jax", "", "pip install .", ("llama",), WITH_FP8),
     "torch-compile": Contender("pytorch", "compile", "pip install torch transformers"),

@@ -51,6 +51,7 @@ def _arguments(
     causal: bool,
     window: int | None,
     scale: float,
+    key_lengths: Int[Array, " batch"] | None = None,
 ) -> tuple[tuple[Array, ...], dict[str, Any]]:
     unused = jnp.zeros(0, q.dtype)
     lengths, starts = (unused if extent is None else extent for extent in extents)
@@ -58,7 +59,8 @@ def _arguments(
         mask_type = cudnn.MaskType.PADDING_CAUSAL if causal else cudnn.MaskType.PADDING
     else:
         mask_type = cudnn.MaskType.CAUSAL if causal else cudnn.MaskType.NO_MASK
-    return (q, k, v, unused, lengths, lengths, starts, starts, unused, unused), {
+    of_keys = lengths if key_lengths is None else key_lengths
+    return (q, k, v, unused, lengths, of_keys, starts, starts, unused, unused), {
         "scale": scale,
         "seed": 0,
         "dropout_rate": 0.0,

@@ -46,6 +46,8 @@ class Kernels:
 
     Attributes:
         attention: "flash" is "auto" without the last resort, XLA.
+        prefer_mosaic: Whether "auto" takes our Mosaic kernels where they can run. They become the
+            default once they have proved right and faster on a GPU.
         attention_tiles: For `attention="mosaic"`, a name in `pallas_kernels.flash_attention.TILES`.
         loss_chunk: How many tokens' logits the fused loss holds at once.
         tensor_overlap: Whether 1D tensor parallelism multiplies in pieces, to hide its exchanges.
@@ -57,6 +59,7 @@ class Kernels:
     feed_forward: Literal["auto", "mosaic", "xla"] = "auto"
     quantize: Literal["auto", "mosaic", "xla"] = "auto"
     experts: Literal["auto", "mosaic", "xla"] = "auto"
+    prefer_mosaic: Literal[False, True] = False
     attention_tiles: str | None = None
     loss_chunk: int | None = None
     tensor_overlap: Literal[True, False] = True

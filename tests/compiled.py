@@ -38,17 +38,10 @@ def arrays_in(text):
     return list(parse_arrays(text))
 
 
-def without_mosaic(attention):
-    others = ("cross_entropy", "feed_forward", "norm", "quantize", "experts")
-    return cai.Kernels(attention=attention, **dict.fromkeys(others, "xla"))
-
-
 class H100Program:
     def __init__(self, model_fn, batch, axes, loss_fn=None, optimizer=ADAMW, **strategy):
         mesh = mesh_of(virtual_h100s(math.prod(axes.values())), **axes)
-        # Mosaic kernels are slow to compile. A test that is about them passes `kernels`.
-        attention = "xla" if strategy.get("precision") == "fp32" else "cudnn"
-        strategy = cai.Strategy(**{"kernels": without_mosaic(attention)} | strategy)
+        strategy = cai.Strategy(**strategy)
         self.state = cai.abstract_state(model_fn, optimizer, mesh, strategy)
         self.compiled = (
             cai.make_train_step(mesh, strategy, loss_fn).lower(self.state, batch).compile()

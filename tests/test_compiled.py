@@ -158,11 +158,11 @@ def test_recomputation_trades_memory_and_selective_does_not_repeat_attention():
     assert forwards == [4, 4, 8]
 
 
-def test_the_default_kernels_add_no_collective_and_selective_repeats_only_norms():
+def test_the_mosaic_kernels_add_no_collective_and_selective_repeats_only_norms():
     options = {"zero": 3, "remat": "selective", "microbatches": 2}
     default, plain = (
         H100Program(llama(1), tokens(4, 512, "segment_ids"), {"data": 2}, **options | kernels)
-        for kernels in ({"kernels": cai.Kernels()}, {})
+        for kernels in ({"kernels": cai.Kernels(prefer_mosaic=True)}, {})
     )
     calls = re.findall(r'"mosaic_gpu\w*".*?/(\w+)/mpmd_map', default.text)
     assert sorted(name for name in calls if "norm" not in name) == [

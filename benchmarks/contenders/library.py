@@ -18,15 +18,9 @@ import cai_jax as cai
 from cai_jax.training.devices import choose_devices
 from cai_jax.training.workload import random_batch
 
-KERNELS = {
-    "auto": {},
-    "no-mosaic": {"attention": "cudnn"}
-    | dict.fromkeys(("cross_entropy", "feed_forward", "norm", "quantize"), "xla"),
-}
-
 
 def strategy_of(task: Task) -> dict[str, Any]:
-    return {"precision": task.precision, "kernels": KERNELS[task.variant]}
+    return {"precision": task.precision, "kernels": {"prefer_mosaic": task.variant == "mosaic"}}
 
 
 def main() -> None:

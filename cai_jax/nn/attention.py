@@ -13,7 +13,6 @@ from jaxtyping import Array, Float, Int, Key, Shaped
 from cai_jax.errors import UsageError
 from cai_jax.nn import backends, cudnn_attention, mosaic_attention
 from cai_jax.nn.attention_pattern import (
-    Kernel,
     Pattern,
     number_documents,
     real_tokens_before,
@@ -26,6 +25,11 @@ from cai_jax.sharding.activations import axes_in, token_spec
 from cai_jax.sharding.context import EXPENSIVE, axis_size, current_step, per_shard, tensor_axis
 from cai_jax.sharding.mesh import SEQUENCE, TENSOR
 from cai_jax.sharding.reshard import constrain
+
+_FLASH_KERNELS: dict[str, Any] = {
+    "mosaic": mosaic_attention.mosaic_attention,
+    "cudnn": cudnn_attention.cudnn_attention,
+}
 
 
 def attention(
@@ -62,11 +66,12 @@ def attention(
     dropout_key = dropout_key if dropout_rate else None
     (_, length, heads, _), tokens, step = q.shape, token_spec(q)[:2], current_step()
     mode = step.strategy.sequence_mode if step and tokens[1] else None
-    kernel = _flash_kernel(q, k, pattern, documents is not None, dropout_key is not None, mode)
+    backend = _backend(q, k, pattern, documents is not None, dropout_key is not None, mode)
     by_head, by_row = P(*tokens, tensor_axis()), P(tokens[0])
 
     def on_whole_rows(q: Array, k: Array, v: Array, documents: Any, mask: Any, key: Any) -> Array:
-        if kernel:
+        if backend != "xla":
+            kernel = functools.partial(_FLASH_KERNELS[backend], pattern=pattern)
             return with_padding_last(kernel, q, k, v, documents, mask)
         spans = spans_of(len(q), q.shape[1], pattern, documents, mask).keys_of_query
         places = jnp.arange(q.shape[1])[None]
@@ -78,7 +83,7 @@ def attention(
         if key is not None and (axes := axes_in(*by_head)):
             key = jax.random.fold_in(key, jax.lax.axis_index(axes))
         if mode == "ring":
-            options = mosaic_attention.Options.of(pattern) if kernel else None
+            options: Any = mosaic_attention.Options.of(pattern) if backend == "mosaic" else backend
             return Ring(documents, mask, key, pattern, dropout_rate, options)(q, k, v)
         if mode is None:
             return on_whole_rows(q, k, v, documents, mask, key)
@@ -101,23 +106,18 @@ def attention(
         return constrain(output, [by_head] if mode or tensor_axis() else [])
 
 
-def _flash_kernel(
+def _backend(
     q: Array, k: Array, pattern: Pattern, packed: bool, dropout: bool, sequence_mode: str | None
-) -> Kernel | None:
-    obstacle = functools.partial(mosaic_attention.obstacle, q, k, pattern, dropout)
-    if backends.use_kernel("attention", obstacle):
-        return functools.partial(mosaic_attention.mosaic_attention, pattern=pattern)
-
+) -> str:
     def cudnn_obstacle(capability: tuple[int, ...]) -> str | None:
-        if sequence_mode == "ring":
-            return (
-                'cuDNN cannot mask the blocks of a ring, but runs with sequence_mode="all_to_all"'
-            )
+        if sequence_mode == "ring" and pattern.window:
+            return 'cuDNN has no window in a ring, but has with sequence_mode="all_to_all"'
         return cudnn_attention.obstacle(q, pattern, packed, dropout, capability)
 
-    if backends.use_kernel("attention", cudnn_obstacle, "cudnn"):
-        return functools.partial(cudnn_attention.cudnn_attention, pattern=pattern)
-    return None
+    obstacle = functools.partial(mosaic_attention.obstacle, q, k, pattern, dropout)
+    if backends.use_kernel("attention", obstacle):
+        return "mosaic"
+    return "cudnn" if backends.use_kernel("attention", cudnn_obstacle, "cudnn") else "xla"
 
 
 def _even_heads(

@@ -14,8 +14,6 @@ def use_kernel(
 ) -> bool:
     """Whether the step's strategy, and the mesh's devices, call for this kernel of `operation`.
 
-    "auto" takes any that can run: a kernel is kept only if it has proved faster in a whole step.
-
     Args:
         operation: A field of `Kernels`.
         obstacle: Given the devices' compute capability, why the kernel cannot run, or None.
@@ -23,7 +21,8 @@ def use_kernel(
     if (step := current_step()) is None:
         return False
     asked = getattr(step.strategy.kernels, operation)
-    if asked not in ("auto", "flash", backend):
+    is_default = backend != "mosaic" or step.strategy.kernels.prefer_mosaic
+    if asked != backend and not (is_default and asked in ("auto", "flash")):
         return False
     reason = obstacle(hardware.compute_capability(step.mesh.devices.flat[0]))
     if reason and (asked == backend or (asked, backend) == ("flash", "cudnn")):  # its last resort

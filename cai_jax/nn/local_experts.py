@@ -9,14 +9,16 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
-from cai_jax.nn.activations import activate
 from cai_jax.sharding.context import EXPENSIVE
-from pallas_kernels import feed_forward, grouped_matmul
+from pallas_kernels import activations, feed_forward, grouped_matmul
 from pallas_kernels.activations import Kind
 from pallas_kernels.grouped_matmul import BAND, Groups
 
 type Rows = Float[Array, "rows width"]
 type Weights = Sequence[Float[Array, "experts _ _"]]  # the gate's if there is one, up and down
+
+# XLA's matmuls need tall bands, but each expert wastes half of one.
+_BANDS_OF_AN_EXPERT, _TALLEST_BAND = 3, 2048
 
 
 class Route(NamedTuple):
@@ -62,45 +64,51 @@ def run_experts(
     """Each chosen expert's output, and zeros where the choice is none."""
     experts = len(weights[0])
     places, sizes = queue_up(choices, experts)
+    even = 2 ** (choices.size // (experts * _BANDS_OF_AN_EXPERT)).bit_length()
+    band = BAND if use_kernel else min(even, _TALLEST_BAND)
+    groups = grouped_matmul.groups_of(sizes, choices.size, band)
+    rows = len(groups.of_band) * band
+    route = Route.of(
+        jnp.where(choices < experts, groups.starts[choices] * band + places, rows), rows
+    )
+    return route.receive(_feed_forward(kind, use_kernel, route.send(x), weights, groups))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _feed_forward(kind: Kind, use_kernel: bool, x: Rows, weights: Weights, groups: Groups) -> Rows:
+    return _forward(kind, use_kernel, x, weights, groups)[0]
+
+
+def _forward(kind: Kind, use_kernel: bool, x: Rows, weights: Weights, groups: Groups) -> Any:
+    matmul, _ = _products(use_kernel, groups)
     if use_kernel:
-        groups = grouped_matmul.groups_of(sizes, choices.size)
-        starts, rows = groups.starts * BAND, len(groups.of_band) * BAND
+        hidden, *inputs = feed_forward.forward(kind, x, weights[:-1], (None, None), groups)
     else:
-        starts, rows = jnp.pad(sizes.cumsum(), (1, 0)), choices.size
-    route = Route.of(jnp.where(choices < experts, starts[choices] + places, rows), rows)
-    if use_kernel:
-        return route.receive(_fused(kind, route.send(x), weights, groups))
-    return route.receive(_reference(kind, route.send(x), weights, sizes))
-
-
-def _reference(kind: Kind, x: Rows, weights: Weights, sizes: Int[Array, " experts"]) -> Rows:
-    def product(x: Rows, weight: Array) -> Rows:
-        return x @ weight[0] if len(weight) == 1 else jax.lax.ragged_dot(x, weight, sizes)
-
-    inputs = (checkpoint_name(product(x, weight), EXPENSIVE) for weight in weights[:-1])
-    return checkpoint_name(product(activate(kind, *inputs), weights[-1]), EXPENSIVE)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _fused(kind: Kind, x: Rows, weights: Weights, groups: Groups) -> Rows:
-    return _forward(kind, x, weights, groups)[0]
-
-
-def _forward(kind: Kind, x: Rows, weights: Weights, groups: Groups) -> tuple[Rows, Any]:
-    hidden, *inputs = feed_forward.forward(kind, x, weights[:-1], (None, None), groups)
-    y = grouped_matmul.matmul(hidden, weights[-1], groups)
-    y, *inputs = (checkpoint_name(each, EXPENSIVE) for each in (y, *inputs))
+        inputs = [matmul(x, weight) for weight in weights[:-1]]
+        hidden = activations.reference(kind, *inputs)
+    y, *inputs = (checkpoint_name(a, EXPENSIVE) for a in (matmul(hidden, weights[-1]), *inputs))
     return y, (x, weights, groups, inputs)
 
 
-def _backward(kind: Kind, residuals: Any, dy: Rows) -> tuple[Any, ...]:
-    x, weights, groups, inputs = residuals
-    hidden, *d_inputs = feed_forward.backward(kind, dy, weights[-1], inputs, groups)
-    pairs = zip(d_inputs, weights[:-1], strict=True)
-    dxs = (grouped_matmul.matmul(d, weight, groups, transposed=True) for d, weight in pairs)
-    operands = [*((x, d) for d in d_inputs), (hidden, dy)]
-    d_weights = [grouped_matmul.weight_gradient(*pair, groups) for pair in operands]
+def _backward(kind: Kind, use_kernel: bool, residuals: Any, dy: Rows) -> tuple[Any, ...]:
+    x, (*weights, down), groups, inputs = residuals
+    matmul, weight_gradient = _products(use_kernel, groups)
+    if use_kernel:
+        hidden, *d_inputs = feed_forward.backward(kind, dy, down, inputs, groups)
+    else:
+        hidden, pull_back = jax.vjp(functools.partial(activations.reference, kind), *inputs)
+        d_inputs = pull_back(matmul(dy, down, transposed=True))
+    dxs = map(functools.partial(matmul, transposed=True), d_inputs, weights)
+    d_weights = [*(weight_gradient(x, d) for d in d_inputs), weight_gradient(hidden, dy)]
     return functools.reduce(jnp.add, dxs), d_weights, None
 
 
-_fused.defvjp(_forward, _backward)
+_feed_forward.defvjp(_forward, _backward)
+
+
+def _products(use_kernel: bool, groups: Groups) -> list[Any]:
+    kernels = grouped_matmul.matmul, grouped_matmul.weight_gradient
+    references = grouped_matmul.matmul_reference, grouped_matmul.matmul_gradient_reference
+    return [
+        functools.partial(each, groups=groups) for each in (kernels if use_kernel else references)
+    ]

@@ -7,7 +7,7 @@ early and a late one, which still lie in order: every position's span stays one 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float32, Int, Key
 
 from cai_jax.jax_private import Heads
-from cai_jax.nn import mosaic_attention
+from cai_jax.nn import cudnn_blocks, mosaic_attention
 from cai_jax.nn.attention_pattern import (
     Documents,
     Pattern,
@@ -25,13 +25,13 @@ from cai_jax.nn.attention_pattern import (
     real_tokens_before,
     spans_of,
 )
+from cai_jax.nn.cudnn_blocks import PerQuery
 from cai_jax.nn.xla_attention import xla_attention
 from cai_jax.sharding.context import EXPENSIVE
 from cai_jax.sharding.mesh import SEQUENCE
 from pallas_kernels import flash_attention as flash
 
 type Index = Int[Array, ""] | int
-type PerQuery = Float32[Array, "batch heads length"]
 
 
 @jax.tree_util.register_dataclass
@@ -40,7 +40,7 @@ class Ring:
     """What every device knows of the whole rows, whose length is a multiple of twice the ring's.
 
     Attributes:
-        kernel: The Mosaic kernel's options, or None for XLA.
+        kernel: The Mosaic kernel's options, or the name of another backend.
     """
 
     documents: Documents | None
@@ -48,7 +48,9 @@ class Ring:
     dropout_key: Key[Array, ""] | None
     pattern: Pattern = dataclasses.field(metadata={"static": True})
     dropout_rate: float = dataclasses.field(metadata={"static": True})
-    kernel: mosaic_attention.Options | None = dataclasses.field(metadata={"static": True})
+    kernel: mosaic_attention.Options | Literal["cudnn", "xla"] = dataclasses.field(
+        metadata={"static": True}
+    )
 
     def __call__(self, q: Heads, k: Heads, v: Heads) -> Heads:
         """On one device's consecutive positions."""
@@ -94,10 +96,12 @@ class Ring:
         return at
 
     def forward(self, turn: Index, mask: flash.Mask, *qkv: Heads) -> tuple[Heads, PerQuery]:
-        if self.kernel:
-            return flash.forward(*qkv, mask, **self.kernel._asdict())  # type: ignore[call-arg, arg-type]
-        key = None if self.dropout_key is None else jax.random.fold_in(self.dropout_key, turn)
         q, k, v = qkv
+        if isinstance(self.kernel, mosaic_attention.Options):
+            return flash.forward(q, k, v, mask, **self.kernel._asdict())
+        if self.kernel == "cudnn":
+            return self._cudnn_block(turn, mask).forward(q, k, v)
+        key = None if self.dropout_key is None else jax.random.fold_in(self.dropout_key, turn)
         options = {"scale": self.pattern.scale, "dropout_rate": self.dropout_rate}
         places = jnp.arange(k.shape[1])[None]
         return xla_attention(q, k, v, mask.keys_of_query, places, key, **options)
@@ -106,13 +110,26 @@ class Ring:
         self, turn: Index, mask: flash.Mask, qkv: Any, output: Heads, lse: PerQuery, d_output: Heads
     ) -> tuple[Heads, ...]:
         """These keys' share of the gradients, given the results over all keys."""
-        if self.kernel:
+        if self.kernel == "cudnn":
+            return tuple(self._cudnn_block(turn, mask).backward(qkv, output, lse, d_output))
+        if isinstance(self.kernel, mosaic_attention.Options):
             q, k, v = qkv
             return flash.backward(q, k, v, mask, output, lse, d_output, **self.kernel._asdict())
         (part, own), pull_back = jax.vjp(functools.partial(self.forward, turn, mask), *qkv)
         d_part = d_output * _share_of(own, lse)
         d_own = (d_part * (part.astype(jnp.float32) - output)).sum(-1).mT
         return pull_back((d_part.astype(part.dtype), d_own))
+
+    def _cudnn_block(self, turn: Index, mask: flash.Mask) -> cudnn_blocks.Block:
+        if not isinstance(turn, int) or turn:
+            return cudnn_blocks.Block.between(mask, self.pattern)
+        if self.documents is None:
+            return cudnn_blocks.Block.within(mask, self.pattern, None)
+        # Where the late half begins, or without a causal mask where the share ends.
+        every = jnp.ones_like(self.documents, bool) if self.mask is None else self.mask
+        is_real = self._share(every, _rank())
+        second = jnp.split(is_real, 2, 1)[0].sum(1) if self.pattern.causal else is_real.sum(1) - 1
+        return cudnn_blocks.Block.within(mask, self.pattern, second)
 
     def _halves(self, rank: Index) -> tuple[Index, Index]:
         return (rank, 2 * _size() - 1 - rank) if self.pattern.causal else (2 * rank, 2 * rank + 1)

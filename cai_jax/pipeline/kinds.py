@@ -111,15 +111,17 @@ def _flops(program: core.Jaxpr) -> Iterator[float]:
         if name == "dot_general":
             depth = math.prod(first[axis] for axis in params["dimension_numbers"][0][0])
             yield 2 * math.prod(result) * depth
-        elif name == "ragged_dot_general":  # each row meets one group's weights
-            yield 2 * math.prod(first) * shape_of(eqn.outvars[0]).shape[-1]
+        elif str(params.get("name")).startswith("matmul_"):  # one of ours, which hides its product
+            yield 2 * math.prod(first) * math.prod(result[-1:])
         elif name == "conv_general_dilated":
             kernel = shape_of(eqn.invars[1]).shape
             features = kernel[params["dimension_numbers"].rhs_spec[0]]
             yield 2 * math.prod(result) * math.prod(kernel) / features
         elif name.startswith("dot_product_attention"):  # cuDNN: 2 and 5 products, if causal
             yield math.prod(first) * math.prod(first[1:2]) * (5 if "bwd" in name else 2)
-        elif name != "pallas_call" and (inner := list(core.jaxprs_in_params(params))):
+        elif name not in ("pallas_call", "mpmd_map") and (
+            inner := list(core.jaxprs_in_params(params))
+        ):
             runs = params.get("length", 1)
             if name == "shard_map":
                 runs = math.prod(params["mesh"].shape[axis] for axis in params["newly_manual_axes"])

@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 
 from cai_jax import hardware, models
 from cai_jax.errors import CaiError
-from cai_jax.nn import cudnn_attention, mosaic_attention
+from cai_jax.nn import cudnn_attention
 from cai_jax.nn.attention_pattern import Pattern
 from cai_jax.paths import cache_dir
 from cai_jax.sharding.mesh import make_mesh
@@ -69,8 +69,6 @@ def _attention_backend(device: jax.Device) -> str:
     queries: Any = jax.ShapeDtypeStruct((1, 128, 1, 64), jnp.bfloat16)
     capability = hardware.compute_capability(device)
     pattern = Pattern(causal=True, window=None, scale=1.0)
-    if not mosaic_attention.obstacle(queries, queries, pattern, False, capability):
-        return "Mosaic flash attention, or cuDNN's for other head sizes, in bf16 and fp16"
     reason = cudnn_attention.obstacle(
         queries, pattern, packed=True, dropout=False, capability=capability
     )

@@ -125,33 +125,41 @@ def test_a_sequence_axis_that_divides_neither_heads_nor_length(
 def simulated_cudnn(monkeypatch):
     """Follows JAX's account of lengths and offsets, with NaN wherever cuDNN need not write."""
 
-    def attend(q, k, v, extents, causal, window, scale):
+    def attend(q, k, v, extents, causal, window, scale, key_lengths=None):
         (lengths, starts), positions = extents, jnp.arange(q.shape[1])
         lengths = jnp.full(len(q), q.shape[1]) if lengths is None else lengths
         if starts is None:
             lengths, starts = lengths[:, None], jnp.zeros((len(q), 2), int)
         starts = starts[:, :-1, None]
-        members = (positions >= starts) & (positions < starts + lengths[..., None])
-        visible = (members[..., None] & members[:, :, None]).any(1)
+        queries, keys = (
+            (positions >= starts) & (positions < starts + each[..., None])
+            for each in (lengths, lengths if key_lengths is None else key_lengths[:, None])
+        )
+        visible = (queries[..., None] & keys[:, :, None]).any(1)
         visible &= positions[:, None] - positions < (window or len(positions))
-        covered = members.any(1)[:, :, None, None]
         options = {"mask": visible[:, None], "is_causal": causal, "scale": scale}
-        return *jax.vjp(
-            functools.partial(jax.nn.dot_product_attention, **options), q, k, v
-        ), covered
+        scores = jnp.einsum("bqhd,bkhd->bhqk", q, k.repeat(q.shape[2] // k.shape[2], 2)) * scale
+        visible = jnp.tril(visible) if causal else visible
+        lse = jax.nn.logsumexp(jnp.where(visible[:, None], scores, -1e30), -1).mT[..., None]
+        covered = [each.any(1)[:, :, None, None] for each in (queries, keys, keys)]
+        return jax.nn.dot_product_attention(q, k, v, **options), lse, covered
 
     def forward(q, k, v, extents, **options):
-        output, _, covered = attend(q, k, v, extents, **options)
-        return jnp.where(covered, output, jnp.nan), covered
+        *results, covered = attend(q, k, v, extents, **options)
+        output, lse = (jnp.where(covered[0], each, jnp.nan) for each in results)
+        return output, lse[..., 0].mT
 
     def backward(q, k, v, extents, output, statistics, d_output, **options):
-        expected, pull, covered = attend(q, k, v, extents, **options)
-        belongs = (statistics == covered).all() & jnp.where(
-            covered, jnp.abs(output - expected) < 1e-4, True
-        ).all()
-        return tuple(
-            jnp.where(covered & belongs, d, jnp.nan) for d in pull(jnp.where(covered, d_output, 0))
-        )
+        """Like any flash attention, it takes the output and the statistics on trust."""
+        covered = attend(q, k, v, extents, **options)[2]
+        output, whole = (jnp.where(covered[0], x, 0) for x in (output, statistics.mT[..., None]))
+
+        def share(*qkv):
+            part, lse, _ = attend(*qkv, extents, **options)
+            return jnp.exp(lse - whole) * (part - output)
+
+        gradients = jax.vjp(share, q, k, v)[1](jnp.where(covered[0], d_output, 0))
+        return tuple(jnp.where(c, d, jnp.nan) for c, d in zip(covered, gradients, strict=True))
 
     monkeypatch.setattr(jax_private, "cudnn_attention_forward", forward)
     monkeypatch.setattr(jax_private, "cudnn_attention_backward", backward)
@@ -161,6 +169,15 @@ def simulated_cudnn(monkeypatch):
 @MASKS
 def test_the_extents_given_to_cudnn(simulated_cudnn, causal, window, packed, padded):
     check(inputs(packed=packed, padded=padded), mesh_of(data=2, tensor=2), causal, window)
+
+
+@pytest.mark.parametrize(
+    ("causal", "packed", "padded"),
+    [(True, False, False), (True, True, False), (True, True, True), (False, True, True)],
+)
+def test_a_ring_of_cudnn_blocks(simulated_cudnn, causal, packed, padded):
+    arrays = inputs(36, packed=packed, padded=padded)
+    check(arrays, mesh_of(sequence=3), causal, kernels=cai.Kernels(attention="cudnn"))
 
 
 @pytest.mark.parametrize("axes", [{"data": 2, "tensor": 2}, {"sequence": 3}], ids=str)
@@ -188,19 +205,23 @@ def test_the_mask_given_to_the_mosaic_kernel(monkeypatch, axes, causal):
     check(arrays, mesh_of(**axes), causal, window=4, kernels=kernels)
 
 
-@pytest.mark.parametrize("backend", ["xla", pytest.param("mosaic", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(("window", "masked"), [(None, False), (300, True)])
-def test_a_ring_whose_devices_take_turns_on_one(monkeypatch, backend, window, masked):
-    def in_turn(kernel, *arrays, **options):
-        return sequential_vmap(functools.partial(kernel, **options))(*arrays)
+@pytest.mark.parametrize(
+    "backend", ["xla", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("mosaic", "cudnn"))]
+)
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_ring_whose_devices_take_turns_on_one(monkeypatch, backend, masked):
+    def in_turn(kernel, *arrays, key_lengths=None, **options):
+        extra = {} if key_lengths is None else {"key_lengths": key_lengths}
+        return sequential_vmap(lambda a, extra: kernel(*a, **options, **extra))(arrays, extra)
 
-    for name in ("forward", "backward"):
-        kernel = functools.partial(in_turn, getattr(flash_attention, name))
-        monkeypatch.setattr(flash_attention, name, kernel)
+    for module, prefix in ((flash_attention, ""), (jax_private, "cudnn_attention_")):
+        for name in (f"{prefix}forward", f"{prefix}backward"):
+            monkeypatch.setattr(module, name, functools.partial(in_turn, getattr(module, name)))
+    window = 300 if masked and backend == "mosaic" else None
 
     def on_a_device(q, k, v, segment_ids, mask):
         pattern = Pattern(True, window, q.shape[-1] ** -0.5)
-        kernel = mosaic_attention.Options.of(pattern) if backend == "mosaic" else None
+        kernel = mosaic_attention.Options.of(pattern) if backend == "mosaic" else backend
         masks = (number_documents(segment_ids), mask > 0) if masked else (None, None)
         return Ring(*masks, None, pattern, 0, kernel)(q, k, v)
 
@@ -210,7 +231,7 @@ def test_a_ring_whose_devices_take_turns_on_one(monkeypatch, backend, window, ma
         results = jax.vmap(run, 1, 1, axis_name="sequence")(*shards)
         return jax.tree.map(lambda x: x.reshape(4, -1, *x.shape[3:]), results)
 
-    length = 1600 if backend == "mosaic" else 16
+    length = 16 if backend == "xla" else 1600
     arrays = inputs(length, packed=masked, padded=masked, dtype=jnp.bfloat16, size=64)
     check(arrays, mesh_of(data=1), True, window, 2e-2, run=in_a_ring)
 

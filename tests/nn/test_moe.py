@@ -113,8 +113,10 @@ def test_the_interpreted_kernels(monkeypatch):
 @pytest.mark.parametrize(
     "options", [{"skew": 1}, {"gated": False, "capacity_factor": 1.0}], ids=str
 )
-def test_on_a_card(options):
-    check(mesh_of(data=1), *in_bf16((3, 1000, 512), 384, 8, **options), **KERNEL)
+@pytest.mark.parametrize("backend", ["mosaic", "xla"])
+def test_on_a_card(options, backend):
+    kernel = KERNEL | {"kernels": cai.Kernels(experts=backend)}
+    check(mesh_of(data=1), *in_bf16((3, 1000, 512), 384, 8, **options), **kernel)
 
 
 def test_load_and_dropped_tokens_are_reported():

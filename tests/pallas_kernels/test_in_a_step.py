@@ -66,7 +66,7 @@ def test_the_kernels_add_no_collective_even_where_the_ranks_divide_nothing():
             **options,
         )
 
-    ours = program(kernels=cai.Kernels())
+    ours = program(kernels=cai.Kernels(prefer_mosaic=True))
     for name in ("rms_norm_backward", "flash_attention_backward", "matmul_exponentials"):
         assert f"/{name}/" in ours.text
     assert ours.sent <= program().sent

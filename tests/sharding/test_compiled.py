@@ -12,7 +12,7 @@ pytestmark = pytest.mark.h100
 
 DEPTH, ROWS, LENGTH = 4, 16, 1024
 STREAM = 2 * ROWS * LENGTH * WIDTH  # bytes
-KERNELS = {"kernels": cai.Kernels()}
+KERNELS = {"kernels": cai.Kernels(prefer_mosaic=True)}
 
 
 @functools.cache
@@ -81,10 +81,8 @@ def test_all_to_all_trades_each_head_once_each_way():
 
 def test_llama3_8b_trains_at_128k_tokens_on_eight_h100s():
     batch = tokens(1, 131072, "segment_ids")
-    program = H100Program(
-        cai.from_config("llama3-8b"), batch, {"sequence": 8}, remat="full", **KERNELS
-    )
-    assert program.bytes < 59 * GIB
+    program = H100Program(cai.from_config("llama3-8b"), batch, {"sequence": 8}, remat="full")
+    assert program.bytes < 59 * GIB and "__cudnn$fmha" in program.text
 
 
 def test_tokens_travel_to_the_experts_and_no_expert_travels():

@@ -15,7 +15,7 @@ from pallas_kernels.flash_attention import TILES
 
 type Change = dict[str, Any]  # some of a strategy's fields, as `Strategy.to_dict` spells them
 
-# What "auto" passes over for a Mosaic kernel, but may be faster on another shape.
+# What each Mosaic kernel competes with.
 _RIVALS = {"feed_forward": "xla", "cross_entropy": "xla", "norm": "xla", "attention": "cudnn"}
 _LOSS_CHUNKS = (8192, 2048)
 _COMBINED_BYTES = 256 * 2**20  # about one block of a large model
@@ -36,6 +36,8 @@ def candidates(given: Strategy, mesh: Mesh) -> Iterator[Change]:
     """Only for what `given` and `XLA_FLAGS` leave open."""
     device, kernels = mesh.devices.flat[0], given.kernels
     if not backends.hopper_obstacle(hardware.compute_capability(device)):
+        if not kernels.prefer_mosaic:
+            yield {"kernels": {"prefer_mosaic": True}}
         if kernels.attention in ("auto", "flash", "mosaic") and kernels.attention_tiles is None:
             for name in TILES:
                 yield {"kernels": {"attention": "mosaic", "attention_tiles": name}}
