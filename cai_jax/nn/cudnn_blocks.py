@@ -99,10 +99,9 @@ class Block:
         sums = jax.vjp(self.rest, *qkv)[1](d_output) if self.rest else map(jnp.zeros_like, qkv)
         for queries, keys in self.rectangles:
             arguments, options = self._arguments(queries, keys, *qkv)
-            results = queries.to_front(output), queries.to_front(lse.mT).mT
-            parts = jax_private.cudnn_attention_backward(
-                *arguments, *results, queries.to_front(d_output), **options
-            )
+            arguments += queries.to_front(output), queries.to_front(lse.mT).mT
+            arguments += (queries.to_front(d_output),)
+            parts = jax_private.cudnn_attention_backward(*arguments, **options)
             sums = list(map(_Range.put_back, (queries, keys, keys), parts, sums))
         return list(sums)
 

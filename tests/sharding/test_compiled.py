@@ -79,8 +79,13 @@ def test_all_to_all_trades_each_head_once_each_way():
     assert received["all-gather"] + received["collective-permute"] < 0.01 * received["all-to-all"]
 
 
+def test_a_ring_of_packed_rows_compiles_on_cudnn():
+    program = H100Program(llama(1), tokens(1, 16384, "segment_ids"), {"sequence": 4}, remat="none")
+    assert "__cudnn$fmhaSoftmaxBackward" in program.text
+
+
 def test_llama3_8b_trains_at_128k_tokens_on_eight_h100s():
-    batch = tokens(1, 131072, "segment_ids")
+    batch = tokens(1, 131072)
     program = H100Program(cai.from_config("llama3-8b"), batch, {"sequence": 8}, remat="full")
     assert program.bytes < 59 * GIB and "__cudnn$fmha" in program.text
 
