@@ -63,7 +63,7 @@ def matmul_reference(
         weight = weights[group].T if transposed else weights[group]
         return _over_bands(groups, group, lambda i, y: _put(y, bands[i] @ weight, i), y)
 
-    zeros = jnp.zeros((*bands.shape[:2], columns), x.dtype)
+    zeros = zeros_after(x, (*bands.shape[:2], columns), x.dtype)
     return lax.fori_loop(0, len(weights), multiply, zeros).reshape(len(x), columns)
 
 
@@ -75,10 +75,16 @@ def matmul_gradient_reference(x: Inputs, dy: Outputs, groups: Groups) -> Weights
         return total + jnp.matmul(xs[band].T, dys[band], preferred_element_type=jnp.float32)
 
     def of_group(group: Array) -> Array:
-        zeros = jnp.zeros((x.shape[1], dy.shape[1]), jnp.float32)
+        zeros = zeros_after(dy, (x.shape[1], dy.shape[1]), jnp.float32)
         return _over_bands(groups, group, add, zeros).astype(x.dtype)
 
     return lax.map(of_group, jnp.arange(len(groups.starts) - 1))
+
+
+def zeros_after(x: Array, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """To start a loop with. XLA would make all layers' equal zeros at once, and hold them."""
+    zero, _ = lax.optimization_barrier((jnp.zeros((), dtype), x))
+    return lax.broadcast(zero, shape)
 
 
 def _bands(x: Array, groups: Groups) -> Array:

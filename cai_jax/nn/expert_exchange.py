@@ -128,7 +128,8 @@ def _swap(x: Array) -> Array:
 def _later_rounds(one_round: Any, rounds: Array, queues: Any, inputs: _Inputs) -> Any:
     """Hands `inputs` on, so that the first round's gradients start the sums of the later ones."""
     add = lambda number, total: total + one_round(number, queues, inputs)  # noqa: E731
-    return jax.lax.fori_loop(1, rounds, add, jnp.zeros_like(inputs.x)), inputs
+    zeros = grouped_matmul.zeros_after(inputs.x, inputs.x.shape, inputs.x.dtype)
+    return jax.lax.fori_loop(1, rounds, add, zeros), inputs
 
 
 def _repeat_later_rounds(one_round: Any, residuals: Any, cotangents: Any) -> tuple[Any, ...]:

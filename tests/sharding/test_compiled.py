@@ -99,3 +99,13 @@ def test_tokens_travel_to_the_experts_and_no_expert_travels():
     expected = {"all-to-all": 4 * sent, "all-reduce": 2 * dense * 3 / 4}
     assert program.received == pytest.approx(expected, rel=0.01)
     assert "matmul_grouped_gradient" in program.text
+
+
+def test_recomputed_experts_keep_nothing_for_each_block():
+    def temporary_bytes(depth):
+        sizes = {"hidden_size": 256, "intermediate_size": 2048, "vocab_size": 256, "head_dim": 8}
+        model_fn = cai.from_config("mixtral-8x7b", num_hidden_layers=depth, **sizes)
+        return H100Program(model_fn, tokens(2, 8192), {"expert": 2}, remat="full").temporary_bytes
+
+    inner_activation = 2 * 8192 * 2048 * 2
+    assert temporary_bytes(3) - temporary_bytes(2) < inner_activation
